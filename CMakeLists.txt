@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.24)
+project(paddle_fused_vit LANGUAGES CXX)
+
+include(cmake/core.cmake)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+# Portable comes first: of an inline function that several tiers share, the linker keeps that copy.
+add_library(fused_vit_core SHARED ${FUSED_VIT_SOURCES} csrc/cpu/processor.cc)
+target_link_libraries(fused_vit_core PRIVATE fused_vit_options)
+add_tier(fused_vit_core portable LANES 4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_tier(fused_vit_core avx2 LANES 8 FLAGS -mavx2 -mfma)
+  add_tier(fused_vit_core avx512 LANES 16 FLAGS ${avx512})
+  include(CheckCXXCompilerFlag)
+  include(CheckCXXSourceCompiles)
+  check_cxx_compiler_flag(-mavx512bf16 HAS_AVX512_BF16)
+  check_cxx_source_compiles("int main() { asm(\"tilerelease\"); }" HAS_AMX_ASSEMBLER)
+  if(HAS_AVX512_BF16 AND HAS_AMX_ASSEMBLER)
+    add_tier(fused_vit_core amx TILES LANES 16 FLAGS ${avx512} -mavx512bf16)
+  else()
+    message(WARNING "Building without AMX, which needs GCC 10 and binutils 2.36, or Clang 11.")
+  endif()
+endif()
+
+pybind11_add_module(_native NO_EXTRAS csrc/python/module.cc)
+target_compile_definitions(_native PRIVATE FUSED_VIT_MODULE=_native)
+target_link_libraries(_native PRIVATE fused_vit_core fused_vit_options)
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
+
+install(TARGETS fused_vit_core _native DESTINATION .)
+# The Paddle glue is compiled on first use, against the user's own Paddle.
+install(DIRECTORY csrc/paddle/ DESTINATION glue)
+install(FILES csrc/core/fused_vit.h DESTINATION glue/core)

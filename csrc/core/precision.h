@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+#include "core/error.h"
+
+namespace fused_vit {
+
+// The type of the matrix operands. Sums, norms, softmax and the residual stream are always float32.
+enum class Precision { kAuto, kFp32, kBf16x3, kBf16, kFp16 };
+constexpr const char* kPrecisionNames[] = {"auto", "fp32", "bf16x3", "bf16", "fp16"};
+
+inline const char* name_of(Precision precision) {
+  return kPrecisionNames[static_cast<int>(precision)];
+}
+
+inline Precision parse_precision(const std::string& name) {
+  return parse_enum<Precision>("precision", name, kPrecisionNames);
+}
+
+}  // namespace fused_vit

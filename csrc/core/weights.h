@@ -1,0 +1,45 @@
+// From tensors named as in PaddleClas's state dicts to the checked weights of each stage.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "core/backend.h"
+#include "core/tensor.h"
+
+namespace fused_vit {
+
+// Each tensor is taken once, so that none is left unused without an error.
+class NamedWeights {
+ public:
+  NamedWeights(const std::string& comma_separated_names, const fv_tensor* tensors, int count);
+
+  bool has(const std::string& name) const { return tensors_.count(name) != 0; }
+  const fv_tensor& peek(const std::string& name) const;
+  int size(const std::string& name, int rank, int axis) const;
+  void check_all_taken() const;
+
+  std::optional<Norm> take_norm(const std::string& layer, int dim, float epsilon);
+  EmbedWeights take_embed();
+  // `block` is "blocks.3." or, for a stage on its own, empty.
+  AttentionWeights take_attention(const std::string& block, int dim, int heads, float scale,
+                                  float epsilon, bool residual);
+  FfnWeights take_ffn(const std::string& block, int dim, Activation activation, float epsilon,
+                      bool residual);
+
+  // The token count that relative position biases were made for, or 0 without any.
+  int bias_tokens() const { return bias_tokens_; }
+
+ private:
+  fv_tensor take(const std::string& name, const Shape& shape, bool floating = true);
+  std::vector<float> take_vector(const std::string& name, int size, float if_absent);
+  Linear take_linear(const std::string& layer, const Shape& shape,
+                     const std::string& layer_scale = "");
+  std::vector<float> take_score_bias(const std::string& layer, int heads);
+
+  std::map<std::string, fv_tensor> tensors_;
+  std::vector<float> shared_score_bias_;  // added in every block
+  int bias_tokens_ = 0;
+};
+
+}  // namespace fused_vit

@@ -1,0 +1,54 @@
+// The instructions that the AMX engine needs beyond vector extensions. The tests swap this one
+// header for a software model, so that the engine runs on any processor.
+//
+// These are inline assembly because GCC's tile intrinsics don't declare the memory that they read.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/vec.h"
+
+namespace fused_vit::cpu::FUSED_VIT_TIER {
+
+FUSED_VIT_INLINE void tile_configure(const void* config) {
+  asm volatile("ldtilecfg (%0)" : : "r"(config) : "memory");
+}
+
+FUSED_VIT_INLINE void tile_release() { asm volatile("tilerelease"); }
+
+template <int Tile>
+FUSED_VIT_INLINE void tile_zero() {
+  asm volatile("tilezero %%tmm%c0" : : "i"(Tile));
+}
+
+template <int Tile>
+FUSED_VIT_INLINE void tile_load(const void* from, int64_t stride) {
+  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
+}
+
+// For data that should not push the other operand out of L1.
+template <int Tile>
+FUSED_VIT_INLINE void tile_stream(const void* from, int64_t stride) {
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
+}
+
+template <int Tile>
+FUSED_VIT_INLINE void tile_store(void* to, int64_t stride) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(Tile) : "memory");
+}
+
+// Sums[m][n] += Left[m][2k] * Right[k][2n] + Left[m][2k + 1] * Right[k][2n + 1], over k
+template <int Sums, int Left, int Right>
+FUSED_VIT_INLINE void tile_dot_bf16() {
+  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Left), "i"(Right));
+}
+
+using Halves = uint16_t __attribute__((vector_size(32)));
+
+FUSED_VIT_INLINE Halves narrow_to_bf16(Vec x) { return bit_cast<Halves>(_mm512_cvtneps_pbh(x)); }
+
+FUSED_VIT_INLINE Bits zero_extend(Halves x) {
+  return bit_cast<Bits>(_mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(x)));
+}
+
+}  // namespace fused_vit::cpu::FUSED_VIT_TIER

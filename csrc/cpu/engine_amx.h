@@ -1,0 +1,126 @@
+// bfloat16 products on Intel's tile unit. With two planes each value is split into high and low
+// parts, and three of the four cross products give about 16 bits.
+#pragma once
+
+#include "cpu/amx_instructions.h"
+#include "cpu/operands.h"
+
+namespace fused_vit::cpu::FUSED_VIT_TIER {
+
+// All eight tiles are 16 rows of 64 bytes. 2x2 tiles of sums leave two for each operand.
+class TileSession {
+ public:
+  TileSession() { tile_configure(&kConfig); }
+  ~TileSession() { tile_release(); }  // or every context switch saves 8 KB
+
+ private:
+  struct alignas(64) Config {
+    uint8_t palette, start_row, reserved[14];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+  };
+  static constexpr Config kConfig = {
+      1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+};
+
+template <int Planes>
+struct AmxEngine {
+  using Element = uint16_t;
+  static constexpr int kTileRows = 32, kTileCols = 32, kStripRows = 16;
+  static constexpr int kGroup = 32, kPlanes = Planes;
+  static constexpr bool kRunsBesideVectors = true, kPaired = false;
+  using Session = TileSession;
+
+  using AttentionEngine = AmxEngine;
+  const AmxEngine& for_attention() const { return *this; }
+
+  FUSED_VIT_INLINE void store_left(Element* at, Vec v) const {
+    for (int plane = 0; plane < Planes; ++plane) {
+      const Halves part = split_off(v);
+      std::memcpy(at + plane * kTileElements, &part, sizeof part);
+    }
+  }
+
+  // A group is [planes][2 tiles][16 pairs of k][16 columns][even k, odd k].
+  FUSED_VIT_INLINE void store_right(Element* group, int k, int column, Vec even, Vec odd) const {
+    Element* at = group + column / 16 * kTileElements + k / 2 * kGroup;
+    for (int plane = 0; plane < Planes; ++plane) {
+      const Bits pairs = zero_extend(split_off(even)) | zero_extend(split_off(odd)) << 16;
+      std::memcpy(at + plane * 2 * kTileElements, &pairs, sizeof pairs);
+    }
+  }
+
+  // The tile unit runs on its own, so chore() gets the vector units once in each group.
+  template <class Chore>
+  static FUSED_VIT_INLINE void multiply(const Tile<Element>& tile, Chore&& chore) {
+    if (tile.rows > kStripRows) return multiply_strips<true>(tile, chore);
+    multiply_strips<false>(tile, chore);
+  }
+
+  static void multiply(const Tile<Element>& tile) {
+    multiply(tile, [] {});
+  }
+
+ private:
+  static constexpr int kTileElements = 16 * 32, kRowBytes = 64;
+  enum { kSums00, kSums01, kSums10, kSums11, kLeft0, kLeft1, kRight0, kRight1 };
+
+  // Returns x as bfloat16, and leaves in x what that misses.
+  static FUSED_VIT_INLINE Halves split_off(Vec& x) {
+    const Halves part = narrow_to_bf16(x);
+    x -= bit_cast<Vec>(zero_extend(part) << 16);
+    return part;
+  }
+
+  // Tiles are not renamed, so each load comes as late as it can, well after the tile's last use.
+  template <bool BothStrips, bool LoadLeft, bool LoadRight>
+  static FUSED_VIT_INLINE void add_product(const Element* left, size_t strip_stride,
+                                           const Element* right) {
+    if constexpr (LoadLeft) tile_stream<kLeft0>(left, kRowBytes);
+    if constexpr (LoadRight) tile_load<kRight0>(right, kRowBytes);
+    tile_dot_bf16<kSums00, kLeft0, kRight0>();
+    if constexpr (LoadRight) tile_load<kRight1>(right + kTileElements, kRowBytes);
+    tile_dot_bf16<kSums01, kLeft0, kRight1>();
+    if constexpr (BothStrips) {
+      if constexpr (LoadLeft) tile_stream<kLeft1>(left + strip_stride, kRowBytes);
+      tile_dot_bf16<kSums10, kLeft1, kRight0>();
+      tile_dot_bf16<kSums11, kLeft1, kRight1>();
+    }
+  }
+
+  template <bool BothStrips, class Move>
+  static FUSED_VIT_INLINE void for_each_sums(const Tile<Element>& tile, Move move) {
+    move(std::integral_constant<int, kSums00>{}, tile.sums);
+    move(std::integral_constant<int, kSums01>{}, tile.sums + 16);
+    if constexpr (BothStrips) {
+      move(std::integral_constant<int, kSums10>{}, tile.sums + 16 * tile.sums_stride);
+      move(std::integral_constant<int, kSums11>{}, tile.sums + 16 * tile.sums_stride + 16);
+    }
+  }
+
+  template <bool BothStrips, class Chore>
+  static FUSED_VIT_INLINE void multiply_strips(const Tile<Element> tile, Chore& chore) {
+    const int64_t sums_bytes = tile.sums_stride * sizeof(float);
+    for_each_sums<BothStrips>(tile, [&](auto sums, float* at) {
+      tile.accumulate ? tile_load<sums.value>(at, sums_bytes) : tile_zero<sums.value>();
+    });
+    const Element* left = tile.left;
+    const Element* right = tile.right;
+    for (int group = tile.groups; group > 0; --group) {
+      if constexpr (Planes == 1) {
+        add_product<BothStrips, true, true>(left, tile.strip_stride, right);
+      } else {  // low * high, high * high, high * low: each keeps one side of the one before
+        add_product<BothStrips, true, true>(left + kTileElements, tile.strip_stride, right);
+        add_product<BothStrips, true, false>(left, tile.strip_stride, right);
+        add_product<BothStrips, false, true>(left, tile.strip_stride, right + 2 * kTileElements);
+      }
+      chore();
+      left += Planes * kTileElements;
+      right += Planes * 2 * kTileElements;
+    }
+    for_each_sums<BothStrips>(tile,
+                              [&](auto sums, float* at) { tile_store<sums.value>(at, sums_bytes); });
+  }
+};
+
+}  // namespace fused_vit::cpu::FUSED_VIT_TIER

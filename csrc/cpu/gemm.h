@@ -1,0 +1,280 @@
+// activations x packed weights, with the epilogue applied to each tile while it is in L1.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/activation.h"
+#include "cpu/kernels.h"
+#include "cpu/operands.h"
+#include "cpu/processor.h"
+#include "cpu/thread_pool.h"
+
+namespace fused_vit::cpu::FUSED_VIT_TIER {
+
+// A packed linear layer: three floats for each padded column, then the panels.
+template <class Engine>
+struct Weights {
+  Weights(const void* memory, int inputs, int outputs)
+      : scale(static_cast<float*>(const_cast<void*>(memory))),
+        bias(scale + padded(outputs)),
+        excess(bias + padded(outputs)),
+        panels(excess + padded(outputs), inputs) {}
+
+  static int padded(int outputs) { return round_up(outputs, std::max(Engine::kTileCols, 16)); }
+  static size_t bytes(int inputs, int outputs) {
+    return 3 * sizeof(float) * padded(outputs) + Right<Engine>::bytes(inputs, outputs);
+  }
+
+  float* scale;
+  float* bias;
+  float* excess;  // paired engine only
+  Right<Engine> panels;
+};
+
+template <class Engine>
+void pack(const Engine& engine, const LinearReader& linear, void* packed, int threads) {
+  constexpr int kColumns = 128;  // read at a time: a few cache lines from each row
+  const Weights<Engine> weights(packed, linear.inputs, linear.outputs);
+  const int depth = weights.panels.padded_depth();
+  parallel_for(threads, ceil_div(linear.outputs, kColumns), [&](int piece, int) {
+    const int first = piece * kColumns;
+    const int count = std::min(kColumns, round_up(linear.outputs, Engine::kTileCols) - first);
+    for (int k = 0; k < depth; k += 2) {
+      float even[kColumns], odd[kColumns];
+      linear.read(linear.context, k, first, count, even);
+      linear.read(linear.context, k + 1, first, count, odd);
+      for (int j = 0; j < count; j += kLanes) {
+        weights.panels.store(engine, k, first + j, load(even + j), load(odd + j));
+      }
+    }
+    for (int column = first; column < first + count; column += kLanes) {
+      store(weights.scale + column, load(linear.scale + column, linear.outputs - column));
+      store(weights.bias + column, load(linear.bias + column, linear.outputs - column));
+      if constexpr (Engine::kPaired) {
+        Engine::balance_columns(weights.panels.group(column, 0) + column % Engine::kTileCols, depth,
+                                weights.scale + column, weights.excess + column);
+      }
+    }
+  });
+}
+
+// Epilogues take the finished values of kLanes columns of a row.
+struct StoreRows {
+  FUSED_VIT_INLINE void prefetch(int row, int column) const {
+    __builtin_prefetch((target.residual ? target.residual : target.data) + row * target.stride + column);
+  }
+
+  FUSED_VIT_INLINE void operator()(int row, int column, Vec value) const {
+    const int64_t at = row * target.stride + column;
+    if (target.residual) value += load(target.residual + at, width - column);
+    store(target.data + at, value, width - column);
+  }
+
+  RowTarget target;
+  int width;
+};
+
+template <class Engine, Vec (*Activate)(Vec)>
+struct StoreOperand {
+  FUSED_VIT_INLINE void prefetch(int, int) const {}
+
+  FUSED_VIT_INLINE void operator()(int row, int column, Vec value) const {
+    if (Engine::kTileCols > Engine::kGroup && column >= out.padded_depth()) return;
+    engine.store_left(out.at(row, column), Activate(value));
+  }
+
+  Engine engine;
+  Left<Engine> out;
+};
+
+// Brings a run of memory into L2 in equal steps.
+class Prefetcher {
+ public:
+  Prefetcher(const void* start, size_t bytes, int steps)
+      : next_(reinterpret_cast<uintptr_t>(start)),
+        lines_(static_cast<int>(ceil_div(bytes / kCacheLine, steps))) {}
+
+  FUSED_VIT_INLINE void step() {
+    for (int i = 0; i < lines_; ++i, next_ += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
+    }
+  }
+
+ private:
+  uintptr_t next_;
+  int lines_;
+};
+
+template <class Engine>
+class Gemm {
+ public:
+  using Element = typename Engine::Element;
+
+  // The paired engine keeps two floats for each row behind the operand.
+  static size_t operand_bytes(int rows, int depth) {
+    return Left<Engine>::elements(rows, depth) * sizeof(Element) +
+           (Engine::kPaired ? rows * sizeof(RowTerms) : 0);
+  }
+
+  Gemm(const Operand& in, const PackedLinear& linear)
+      : rows_(in.rows),
+        left_(in.data, in.depth),
+        row_terms_(reinterpret_cast<RowTerms*>(left_.data + left_.elements(in.rows, in.depth))),
+        weights_(linear.data, linear.inputs, linear.outputs) {}
+
+  // A piece is one panel of weights times one block of rows. Neighbouring pieces share the rows.
+  template <class Epilogue>
+  void run(int first_column, int last_column, const Epilogue& epilogue, int threads) const {
+    if constexpr (Engine::kPaired) balance_rows(threads);
+    const int first_panel = first_column / Engine::kTileCols;
+    const int panels = ceil_div(last_column, Engine::kTileCols) - first_panel;
+    const int tiles = ceil_div(rows_, Engine::kTileRows);
+    const int blocks = count_row_blocks(tiles, panels, threads);
+    const auto block_start = [&](int64_t block) {
+      return std::min(rows_, static_cast<int>(block * tiles / blocks) * Engine::kTileRows);
+    };
+    parallel_runs(threads, blocks * panels, kMaxPanels, [&](int piece, int last_piece, int) {
+      while (piece < last_piece) {
+        const int block = piece / panels, panel = piece % panels;
+        const int count = std::min(last_piece - piece, panels - panel);
+        const Block area{block_start(block), block_start(block + 1),
+                         (first_panel + panel) * kCols, (first_panel + panel + count) * kCols};
+        if constexpr (Engine::kRunsBesideVectors) {
+          multiply_overlapped(*this, area, epilogue);
+        } else {
+          multiply_in_slices(*this, area, epilogue);
+        }
+        piece += count;
+      }
+    });
+  }
+
+ private:
+  static constexpr int kRows = Engine::kTileRows, kCols = Engine::kTileCols;
+  static constexpr int kMaxBlockTiles = ceil_div(272, kRows);  // 257 tokens are one block
+  static constexpr int kMaxPanels = 128 / kCols;
+
+  struct Block {
+    int first_row, last_row, first_column, last_column;
+
+    int row_tiles() const { return ceil_div(last_row - first_row, kRows); }
+  };
+
+  void balance_rows(int threads) const {
+    constexpr int kRows = 2 * Engine::kStripRows;
+    parallel_for(threads, ceil_div(rows_, kRows), [&](int piece, int) {
+      for (int row = piece * kRows; row < std::min(rows_, (piece + 1) * kRows); ++row) {
+        row_terms_[row] = Engine::balance_row(left_, row);
+      }
+    });
+  }
+
+  // Tall blocks use each weight more often. They are cut down to keep every thread busy and, for
+  // an engine that outruns the L3 cache, to fit half of L2.
+  int count_row_blocks(int tiles, int panels, int threads) const {
+    int most_tiles = kMaxBlockTiles;
+    if constexpr (Engine::kRunsBesideVectors) {
+      const size_t tile_bytes = left_.elements(Engine::kTileRows, left_.padded_depth()) * sizeof(Element);
+      most_tiles = std::clamp(static_cast<int>(l2_cache_bytes() * 3 / 5 / tile_bytes), 1, most_tiles);
+    }
+    constexpr int kPiecesPerThread = 6;
+    const int for_threads = threads > 1 ? ceil_div(kPiecesPerThread * threads, panels) : 1;
+    return std::min(tiles, std::max(ceil_div(tiles, most_tiles), for_threads));
+  }
+
+  Tile<Element> tile_at(int row, int last_row, int column, int group, int groups, float* sums) const {
+    const int k = group * Engine::kGroup;
+    return {left_.at(row, k), left_.strip_stride(), weights_.panels.group(column, k), groups,
+            std::min(kRows, last_row - row), sums, kCols, group > 0};
+  }
+
+  static size_t panel_bytes(int groups) {
+    return sizeof(Element) * Right<Engine>::kGroupElements * groups;
+  }
+
+  // The depth goes in slices: a panel's slice stays in L1 for all rows, and the rows' slice in L2
+  // for all panels. Both loops take their arguments as copies, which stores can't alias.
+  template <class Epilogue>
+  static void multiply_in_slices(const Gemm gemm, const Block block, const Epilogue epilogue) {
+    alignas(kCacheLine) float all_sums[kMaxPanels * kMaxBlockTiles * kRows * kCols];
+    const int depth_groups = gemm.left_.groups;
+    const int slice_groups = ceil_div(depth_groups, ceil_div(depth_groups, Engine::kSliceGroups));
+    for (int group = 0; group < depth_groups; group += slice_groups) {
+      const int groups = std::min(slice_groups, depth_groups - group);
+      const bool last_slice = group + groups == depth_groups;
+      float* sums = all_sums;
+      for (int column = block.first_column; column < block.last_column; column += kCols) {
+        // After the last slice comes the next panel, which is likely this thread's too.
+        const bool wraps = column + kCols == block.last_column;
+        const int next_column = wraps && !last_slice ? block.first_column : column + kCols;
+        const int next_group = !wraps ? group : last_slice ? 0 : group + groups;
+        Prefetcher ahead(gemm.weights_.panels.group(next_column, next_group * Engine::kGroup),
+                         panel_bytes(slice_groups), block.row_tiles());
+        for (int row = block.first_row; row < block.last_row; row += kRows, sums += kRows * kCols) {
+          const Tile<Element> tile = gemm.tile_at(row, block.last_row, column, group, groups, sums);
+          const int finished_rows = last_slice ? tile.rows : 0;
+          ahead.step();
+          for (int i = 0; i < finished_rows; ++i) epilogue.prefetch(row + i, column);
+          Engine::multiply(tile);
+          for (int i = 0; i < finished_rows; ++i) {
+            gemm.finish_row(row + i, column, sums + i * kCols, epilogue);
+          }
+        }
+      }
+    }
+  }
+
+  // Each tile takes the whole depth at once. Meanwhile the vector units, which would idle, run the
+  // epilogue of the tile before and fetch the next panel.
+  template <class Epilogue>
+  static void multiply_overlapped(const Gemm gemm, const Block block, const Epilogue epilogue) {
+    alignas(kCacheLine) float both_sums[2][kRows * kCols];
+    int turn = 0;
+    struct {
+      int row, last_row, column;
+      const float* sums;
+    } before{};
+    const auto finish_rows = [&](int count) __attribute__((always_inline)) {
+      for (; count > 0 && before.row < before.last_row; --count, before.sums += kCols) {
+        gemm.finish_row(before.row++, before.column, before.sums, epilogue);
+      }
+    };
+
+    const typename Engine::Session session;
+    const int groups = gemm.left_.groups, rows_per_group = ceil_div(kRows, groups);
+    for (int column = block.first_column; column < block.last_column; column += kCols) {
+      Prefetcher ahead(gemm.weights_.panels.group(column + kCols, 0), panel_bytes(groups),
+                       block.row_tiles() * groups);
+      for (int row = block.first_row; row < block.last_row; row += kRows, turn ^= 1) {
+        const Tile<Element> tile = gemm.tile_at(row, block.last_row, column, 0, groups, both_sums[turn]);
+        Engine::multiply(tile, [&]() __attribute__((always_inline)) {
+          ahead.step();
+          finish_rows(rows_per_group);
+        });
+        before = {row, row + tile.rows, column, tile.sums};
+      }
+    }
+    finish_rows(kRows);
+  }
+
+  template <class Epilogue>
+  FUSED_VIT_INLINE void finish_row(int row, int first_column, const float* sums,
+                                   const Epilogue& epilogue) const {
+#pragma GCC unroll 4
+    for (int j = 0; j < Engine::kTileCols; j += kLanes) {
+      const int column = first_column + j;
+      Vec sum = load(sums + j);
+      if constexpr (Engine::kPaired) {
+        sum = (sum - row_terms_[row].excess - load(weights_.excess + column)) * row_terms_[row].scale;
+      }
+      epilogue(row, column, sum * load(weights_.scale + column) + load(weights_.bias + column));
+    }
+  }
+
+  int rows_;
+  Left<Engine> left_;
+  RowTerms* row_terms_;
+  Weights<Engine> weights_;
+};
+
+}  // namespace fused_vit::cpu::FUSED_VIT_TIER

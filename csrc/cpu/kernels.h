@@ -1,0 +1,96 @@
+// The line between the backend, compiled once, and the kernels, compiled per instruction set. Only
+// plain data crosses it: the linker keeps one copy of each inline function, and it must not be one
+// with instructions that this processor lacks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/backend.h"
+
+namespace fused_vit::cpu {
+
+// `count` rows, taken from each image's `stride` rows.
+struct RowSource {
+  const float* data;  // [images, stride, width]
+  int images, count, stride, width;
+};
+
+struct NormView {
+  const float* weight;  // null: rows pass through unchanged
+  const float* bias;
+  float epsilon;
+};
+
+// Activations as the left operand of a product, in the kernels' own layout.
+struct Operand {
+  void* data;
+  int rows, depth;
+};
+
+struct PackedLinear {
+  const void* data;
+  int inputs, outputs;
+};
+
+// Where packing reads from. Rows and columns beyond the matrix read as zero.
+struct LinearReader {
+  void (*read)(const void* context, int input, int first, int count, float* out);
+  const void* context;
+  const float* scale;
+  const float* bias;
+  int inputs, outputs;
+};
+
+// out[:, first:last] = product (+ residual). A few neighbouring columns may be written as well.
+struct RowTarget {
+  float* data;            // [rows, outputs]
+  const float* residual;  // null, or like `data`, and may be it
+  int64_t stride;
+  int first, last;
+};
+
+struct AttentionInput {
+  const float* q;  // [images * queries, q_stride], as [head][channel]
+  const float* k;  // [images * keys, kv_stride]
+  const float* v;
+  int64_t q_stride, kv_stride;
+  int images, queries, keys, heads, head_size;
+  float scale;
+  const float* score_bias;  // null, or [heads, keys, keys]
+};
+
+class Kernels {
+ public:
+  virtual const char* name() const = 0;
+
+  virtual size_t operand_bytes(int rows, int depth) const = 0;
+  virtual size_t packed_bytes(int inputs, int outputs) const = 0;
+  virtual void pack(const LinearReader& linear, void* packed, int threads) const = 0;
+
+  virtual void layer_norm(const RowSource& in, const NormView& norm, const Operand& out,
+                          int threads) const = 0;
+  // With `mean`, out has one row for each image.
+  virtual void layer_norm(const RowSource& in, const NormView& norm, bool mean, float* out,
+                          int threads) const = 0;
+
+  // Both may change `in`, so an operand serves one product only.
+  virtual void gemm(const Operand& in, const PackedLinear& linear, const RowTarget& out,
+                    int threads) const = 0;
+  virtual void gemm(const Operand& in, const PackedLinear& linear, Activation activation,
+                    const Operand& out, int threads) const = 0;
+
+  // Attention writes each head at a multiple of head_stride, followed by zeros.
+  virtual int head_stride(int head_size) const = 0;
+  virtual size_t attention_scratch_bytes(int keys, int head_size, int threads) const = 0;
+  virtual void attention(const AttentionInput& in, const Operand& out, void* scratch,
+                         int threads) const = 0;
+
+  // Runs the inner loop on operands in the L1 cache, and returns the FLOP that it stands for.
+  virtual double multiply_in_cache() const = 0;
+
+ protected:
+  ~Kernels() = default;
+};
+
+}  // namespace fused_vit::cpu

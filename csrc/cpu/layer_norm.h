@@ -1,0 +1,90 @@
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/kernels.h"
+#include "cpu/operands.h"
+#include "cpu/thread_pool.h"
+
+namespace fused_vit::cpu::FUSED_VIT_TIER {
+
+// The sum of term(values, valid lanes) over a row, in four chains to hide the adder's latency.
+template <class Term>
+FUSED_VIT_INLINE Vec sum_row(const float* row, int width, Term term) {
+  Vec sums[4] = {};
+  int i = 0;
+  for (; i + 4 * kLanes <= width; i += 4 * kLanes) {
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; ++j) sums[j] += term(load(row + i + j * kLanes));
+  }
+  for (; i < width; i += kLanes) sums[0] += keep_first(term(load(row + i, width - i)), width - i, 0);
+  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+// Calls emit(column, values) along the normalised row; lanes past its end are zero. The variance
+// is taken about the mean, since residual streams hold values in the thousands.
+template <class Emit>
+FUSED_VIT_INLINE void normalize_row(const float* row, int width, const NormView norm, Emit emit) {
+  if (norm.weight == nullptr) {
+    for (int i = 0; i < width; i += kLanes) emit(i, load(row + i, width - i));
+    return;
+  }
+  const float count = static_cast<float>(width);
+  const Vec mean = sum_row(row, width, [](Vec x) { return x; }) / count;
+  const float variance = sum_row(row, width, [&](Vec x) { return (x - mean) * (x - mean); })[0] / count;
+  const float factor = 1 / __builtin_sqrtf(variance + norm.epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    emit(i, (load(row + i, left) - mean) * factor * load(norm.weight + i, left) +
+                load(norm.bias + i, left));
+  }
+}
+
+// body(index among the chosen rows, that row)
+template <class Body>
+void for_each_row(const RowSource& in, int threads, const Body& body) {
+  const int rows = in.images * in.count;
+  const int piece_rows = ceil_div(8192, in.width);  // about a microsecond
+  parallel_for(threads, ceil_div(rows, piece_rows), [&](int piece, int) {
+    for (int row = piece * piece_rows; row < std::min(rows, (piece + 1) * piece_rows); ++row) {
+      body(row, in.data + (int64_t{row / in.count} * in.stride + row % in.count) * in.width);
+    }
+  });
+}
+
+template <class Engine>
+void layer_norm(const Engine& shared_engine, const RowSource& in, const NormView& norm,
+                const Operand& out, int threads) {
+  for_each_row(in, threads, [&](int row, const float* values) {
+    const Engine engine = shared_engine;
+    const Left<Engine> left(out.data, out.depth);
+    normalize_row(values, in.width, norm, [&](int k, Vec v) { engine.store_left(left.at(row, k), v); });
+    for (int k = round_up(in.width, kLanes); k < left.padded_depth(); k += kLanes) {
+      engine.store_left(left.at(row, k), Vec{});
+    }
+  });
+}
+
+inline void layer_norm(const RowSource& in, const NormView& norm, float* out, int threads) {
+  for_each_row(in, threads, [&](int64_t row, const float* values) {
+    const int width = in.width;
+    float* const to = out + row * width;
+    normalize_row(values, width, norm, [&](int k, Vec v) { store(to + k, v, width - k); });
+  });
+}
+
+inline void mean_of_layer_norm(const RowSource& in, const NormView& norm, float* out, int threads) {
+  parallel_for(threads, in.images, [&](int64_t image, int) {
+    const int width = in.width;
+    const float share = 1.0f / static_cast<float>(in.count);
+    float* const to = out + image * width;
+    std::memset(to, 0, width * sizeof(float));
+    for (int token = 0; token < in.count; ++token) {
+      normalize_row(in.data + (image * in.stride + token) * width, width, norm, [&](int k, Vec v) {
+        store(to + k, load(to + k, width - k) + v * share, width - k);
+      });
+    }
+  });
+}
+
+}  // namespace fused_vit::cpu::FUSED_VIT_TIER

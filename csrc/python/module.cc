@@ -1,0 +1,99 @@
+// The core for Python, without Paddle. Tensors are (address, dtype, shape), so that NumPy or any
+// other library can hold the memory.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <optional>
+#include <tuple>
+
+#include "core/fused_vit.h"
+
+namespace py = pybind11;
+
+namespace {
+
+using RawTensor = std::tuple<uintptr_t, std::string, std::vector<int64_t>>;
+
+void check(fv_status status) {
+  if (status == FV_INVALID_ARGUMENT) throw py::value_error(fv_last_error());
+  if (status == FV_OUT_OF_MEMORY) throw std::bad_alloc();
+  if (status != FV_OK) throw std::runtime_error(fv_last_error());
+}
+
+fv_dtype dtype_named(const std::string& name) {
+  fv_dtype dtype;
+  check(fv_dtype_named(name.c_str(), &dtype));
+  return dtype;
+}
+
+fv_tensor view(const RawTensor& raw) {
+  const auto& [address, dtype, shape] = raw;
+  if (shape.size() > FV_MAX_RANK) throw py::value_error("The tensor has too many dimensions.");
+  fv_tensor tensor{reinterpret_cast<const void*>(address), dtype_named(dtype),
+                   static_cast<int>(shape.size()), {}};
+  std::copy(shape.begin(), shape.end(), tensor.shape);
+  return tensor;
+}
+
+fv_call make_call(const RawTensor& input, const std::optional<RawTensor>& positions,
+                  std::tuple<int, int, bool> readout) {
+  const auto [first, count, mean] = readout;
+  return {view(input), positions ? view(*positions) : fv_tensor{}, {first, count, mean},
+          fv_num_threads()};
+}
+
+class Model {
+ public:
+  Model(const std::string& description, const std::vector<RawTensor>& weights) {
+    std::vector<fv_tensor> views(weights.size());
+    std::transform(weights.begin(), weights.end(), views.begin(), view);
+    check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()), &model_));
+  }
+  Model(const Model&) = delete;
+  ~Model() { fv_model_destroy(model_); }
+
+  std::pair<std::vector<int64_t>, size_t> plan(const fv_call& call) const {
+    fv_plan plan;
+    check(fv_model_plan(model_, &call, &plan));
+    return {{plan.shape, plan.shape + plan.rank}, plan.workspace_bytes};
+  }
+
+  void run(const fv_call& call, uintptr_t output, uintptr_t workspace, size_t bytes) const {
+    check(fv_model_run(model_, &call, reinterpret_cast<float*>(output),
+                       reinterpret_cast<void*>(workspace), bytes));
+  }
+
+ private:
+  fv_model* model_ = nullptr;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(FUSED_VIT_MODULE, module) {
+  const auto without_gil = py::call_guard<py::gil_scoped_release>();
+
+  py::class_<fv_call>(module, "Call", py::module_local()).def(py::init(&make_call));
+  py::class_<Model>(module, "Model", py::module_local())
+      .def(py::init<const std::string&, const std::vector<RawTensor>&>())
+      .def("plan", &Model::plan)
+      .def("run", &Model::run, without_gil);
+
+  module.def("choose", [](const char* precision, const std::string& dtype, const char* isa) {
+    fv_choice choice;
+    check(fv_choose(precision, dtype_named(dtype), isa, &choice));
+    return std::make_pair(choice.precision, choice.kernel);
+  });
+  module.def("isa", [] {
+    const char* name;
+    check(fv_isa(&name));
+    return name;
+  });
+  module.def("num_threads", fv_num_threads);
+  module.def("set_num_threads", [](int threads) { check(fv_set_num_threads(threads)); });
+  module.def("measure_ceiling", [](const char* precision) {
+    double gflops;
+    check(fv_measure_ceiling(precision, &gflops));
+    return gflops;
+  });
+}

@@ -1,0 +1,41 @@
+"""The text that tells the core what to compute. Saved static models hold it; see docs/design.md."""
+
+from collections.abc import Iterable
+
+from .spec import ViTSpec
+
+FORMAT = 1
+PRECISIONS = ("auto", "fp32", "bf16x3", "bf16", "fp16")
+
+
+def check_precision(precision: str) -> str:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, but got {precision!r}.")
+    return precision
+
+
+def describe(op: str, precision: str, weights: Iterable[str], **options: object) -> str:
+    fields = {"format": FORMAT, "op": op, "precision": check_precision(precision), **options}
+    fields["weights"] = ",".join(weights)
+    return " ".join(f"{key}={value}" for key, value in fields.items() if value is not None)
+
+
+def packed_names(spec: ViTSpec) -> list[str]:
+    """The encoder's weights, in the order that its description gives. pos_embed goes apart."""
+    return [name for name in spec.encoder_shapes() if name != "pos_embed"]
+
+
+def describe_encoder(spec: ViTSpec, precision: str) -> str:
+    height, width = (None, None) if spec.any_size else spec.img_size
+    return describe(
+        "encoder",
+        precision,
+        packed_names(spec),
+        height=height,
+        width=width,
+        heads=spec.num_heads,
+        scale=spec.scale,
+        epsilon=spec.epsilon,
+        pre_epsilon=spec.pre_norm_epsilon,
+        activation=spec.activation,
+    )

@@ -1,0 +1,63 @@
+"""Layers that only give the encoder's weights their stock names. None of them is ever called."""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import paddle
+
+from ..spec import INDEX_SUFFIX
+
+
+def refuse_change(what: str) -> NoReturn:
+    raise TypeError(
+        f"The fused encoder runs as one op, so {what}. Change the stock model and fuse it again, "
+        "or read its result with forward_tokens."
+    )
+
+
+class Holder(paddle.nn.Layer):
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse_change("its parts can't be called")
+
+    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse_change("a hook on one of its parts would never run")
+
+    register_forward_post_hook = register_forward_pre_hook
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, paddle.nn.Layer):
+            refuse_change(f"{name} can't be replaced")
+        super().__setattr__(name, value)
+
+    def _apply(self, func: Any, *args: Any, **kwargs: Any) -> None:
+        # Layer.to(dtype) would cast the integer index too, and round it.
+        def keep_integers(tensor: paddle.Tensor, device: Any, dtype: Any, blocking: Any) -> Any:
+            return func(tensor, device, None if tensor.dtype == paddle.int64 else dtype, blocking)
+
+        super()._apply(keep_integers, *args, **kwargs)
+
+
+class HolderList(Holder):
+    def __len__(self) -> int:
+        return len(self._sub_layers)
+
+    def __iter__(self) -> Iterator[paddle.nn.Layer]:
+        return iter(self._sub_layers.values())
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return list(self)[index]
+
+
+def hold(root: paddle.nn.Layer, name: str, tensor: paddle.Tensor) -> tuple[dict[str, paddle.Tensor], str]:
+    """Files a tensor under its dotted name. Returns the table and key that will always have it."""
+    *path, key = name.split(".")
+    layer = root
+    for part in path:
+        if part not in layer._sub_layers:
+            layer.add_sublayer(part, HolderList() if part == "blocks" else Holder())
+        layer = layer._sub_layers[part]
+    if key == INDEX_SUFFIX:
+        layer.register_buffer(key, tensor)
+        return layer._buffers, key
+    layer.add_parameter(key, tensor)
+    return layer._parameters, key

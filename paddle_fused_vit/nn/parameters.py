@@ -1,0 +1,32 @@
+"""Paddle parameters for a spec's weights, on the current device and in the default dtype."""
+
+import paddle
+from paddle.base.framework import EagerParamBase
+
+from ..spec import INDEX_SUFFIX, Shape, ViTSpec, Weights, relative_position_index
+from .custom_ops import cast
+
+
+def from_tensor(tensor: paddle.Tensor) -> paddle.Tensor:
+    """A parameter that shares the tensor's memory."""
+    parameter = EagerParamBase(tensor.shape, tensor.dtype)
+    tensor._share_buffer_to(parameter)
+    return parameter
+
+
+def _fresh(name: str, shape: Shape) -> paddle.Tensor:
+    if len(shape) > 1:
+        return paddle.uniform(shape, "float32", -0.035, 0.035)  # stock's deviation of 0.02
+    return paddle.full(shape, 0 if name.endswith("bias") else 1, "float32")
+
+
+def create(spec: ViTSpec, weights: Weights) -> dict[str, paddle.Tensor]:
+    """Whatever `weights` lacks starts as in an untrained model."""
+    tensors = {}
+    for name, shape in spec.weight_shapes().items():
+        if name.endswith(INDEX_SUFFIX):
+            tensors[name] = paddle.to_tensor(weights.get(name, relative_position_index(spec.grid)))
+        else:
+            tensor = paddle.to_tensor(weights[name]) if name in weights else _fresh(name, shape)
+            tensors[name] = from_tensor(cast(tensor, getattr(paddle, paddle.get_default_dtype())))
+    return tensors

@@ -1,0 +1,46 @@
+"""Tells the ops about the writes to a weight that Paddle leaves no trace of."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+
+from . import glue
+
+_UNTRACED_WRITES = ("set_value", "copy_")
+
+
+class _Write:
+    """Stands in for one method of one tensor. Copies of the tensor come without it."""
+
+    def __init__(self, tensor: paddle.Tensor, method: str, cast: bool) -> None:
+        self._tensor, self._method, self._cast = weakref.ref(tensor), method, cast
+
+    def __call__(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        tensor = self._tensor()
+        assert tensor is not None
+        if self._cast and self._method == "set_value" and tensor.dtype != paddle.float32:
+            value = paddle.to_tensor(value).astype(tensor.dtype)
+        try:
+            return getattr(type(tensor), self._method)(tensor, value, *args, **kwargs)
+        finally:
+            forget(tensor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def forget(tensor: paddle.Tensor) -> None:
+    if tensor._is_initialized():
+        glue.forget(tensor.data_ptr())
+
+
+def watch(tensors: Iterable[Any], cast: bool = False) -> None:
+    """With `cast`, a 16-bit tensor also takes float32 values, so that it loads stock weights."""
+    for tensor in tensors:
+        if isinstance(tensor, paddle.base.core.eager.Tensor) and not vars(tensor).get("set_value"):
+            vars(tensor).update({name: _Write(tensor, name, cast) for name in _UNTRACED_WRITES})
+            if tensor._is_initialized():
+                # Frees the packed copy with its weights, not at the next call of an op.
+                weakref.finalize(tensor, glue.forget, tensor.data_ptr()).atexit = False

@@ -1,0 +1,217 @@
+"""What one ViT is, as plain data. Names of weights are those of PaddleClas's state dicts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+Weights: TypeAlias = Mapping[str, Array]
+
+MAX_HEAD_SIZE = 128
+INDEX_SUFFIX = "relative_position_index"
+
+
+class Readout(NamedTuple):
+    """The tokens that are read after the final norm."""
+
+    first: int = 0
+    length: int = 1  # 0: up to the last token
+    mean: bool = False
+
+    @property
+    def is_vector(self) -> bool:
+        return self.mean or self.length == 1
+
+
+ALL_TOKENS = Readout(0, 0)
+PATCH_MEAN = Readout(1, 0, mean=True)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One layer after the encoder. `first` and `mean` reduce axis 1; `custom` is any other layer."""
+
+    op: Literal["linear", "layer_norm", "normalize", "first", "mean", "custom"]
+    name: str
+    inputs: int = 0
+    outputs: int = 0
+    bias: bool = True
+    epsilon: float = 1e-5
+
+    def weight_shapes(self) -> dict[str, Shape]:
+        if self.op not in ("linear", "layer_norm"):
+            return {}
+        weight = (self.inputs, self.outputs) if self.op == "linear" else (self.outputs,)
+        bias = {f"{self.name}.bias": (self.outputs,)} if self.bias else {}
+        return {f"{self.name}.weight": weight, **bias}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """From a photograph to the model's input: resize, centre crop, scale to 0..1, normalise."""
+
+    resize: int | tuple[int, int]  # the short side, or (height, width)
+    crop: tuple[int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    antialias: bool = True  # as Pillow does; OpenCV does not
+
+
+@dataclass(frozen=True)
+class ViTSpec:
+    img_size: tuple[int, int]
+    patch_size: int
+    embed_dim: int
+    depth: int
+    num_heads: int
+    mlp_dim: int
+    scale: float
+    epsilon: float
+    in_chans: int = 3
+
+    # Embedding
+    patch_bias: bool = True
+    prefix_tokens: tuple[str, ...] = ("cls_token",)
+    pos_embed: bool = True
+    any_size: bool = False  # other image sizes are padded, and get a resampled pos_embed
+    pre_norm_epsilon: float | None = None  # of ln_pre, where there is one
+
+    # Blocks
+    activation: Literal["gelu", "quick_gelu"] = "gelu"
+    qkv_bias: Literal["none", "qkv", "qv"] = "qkv"
+    layer_scale: bool = False
+    relative_bias: bool = False
+    shared_relative_bias: bool = False
+
+    # features = pool(readout(norm(tokens)))
+    final_norm: bool = True
+    readout: Readout = Readout()  # noqa: RUF009 (immutable)
+    pool: tuple[Step, ...] = ()
+
+    # output = neck(mean(head(features) @ proj)); a distilled model averages head and head_dist
+    head_readout: Readout | None = None  # where the head reads other tokens than `readout`
+    head: tuple[Step, ...] = ()
+    proj_dim: int = 0  # `proj` may be in the state dict without being used
+    project: bool = False
+    mean_embed: bool = False
+    neck: tuple[Step, ...] = ()
+
+    preprocessing: Preprocessing | None = None
+    labels: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("patch_size", "in_chans", "embed_dim", "depth", "num_heads", "mlp_dim"):
+            value = getattr(self, name)
+            if not isinstance(value, int | np.integer) or value < 1:
+                raise ValueError(f"{name} must be a positive integer, but got {value!r}.")
+        if min(self.grid) < 1:
+            raise ValueError(f"img_size {self.img_size} is smaller than a patch of {self.patch_size}.")
+        if self.embed_dim % self.num_heads:
+            raise ValueError(f"num_heads must divide embed_dim {self.embed_dim}, but is {self.num_heads}.")
+        if self.head_size > MAX_HEAD_SIZE:
+            raise ValueError(
+                f"Heads can have up to {MAX_HEAD_SIZE} channels, but {self.num_heads} in a width "
+                f"of {self.embed_dim} have {self.head_size} each."
+            )
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.img_size[0] // self.patch_size, self.img_size[1] // self.patch_size
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prefix_tokens) + self.grid[0] * self.grid[1]
+
+    @property
+    def head_size(self) -> int:
+        return self.embed_dim // self.num_heads
+
+    @property
+    def distilled(self) -> bool:
+        return "dist_token" in self.prefix_tokens
+
+    @property
+    def class_num(self) -> int:
+        return next((step.outputs for step in reversed(self.head) if step.op == "linear"), 0)
+
+    @property
+    def head_dist(self) -> tuple[Step, ...]:
+        if not (self.distilled and self.class_num):
+            return ()
+        return (Step("linear", "head_dist", self.embed_dim, self.class_num),)
+
+    def encoder_shapes(self) -> dict[str, Shape]:
+        dim, patch = self.embed_dim, self.patch_size
+        shapes: dict[str, Shape] = {"pos_embed": (1, self.tokens, dim)} if self.pos_embed else {}
+        shapes |= dict.fromkeys(self.prefix_tokens, (1, 1, dim))
+        shapes["patch_embed.proj.weight"] = (dim, self.in_chans, patch, patch)
+        if self.patch_bias:
+            shapes["patch_embed.proj.bias"] = (dim,)
+        if self.shared_relative_bias:
+            shapes |= self._relative_bias_shapes("rel_pos_bias")
+        if self.pre_norm_epsilon is not None:
+            shapes |= self._norm_shapes("ln_pre")
+        for index in range(self.depth):
+            shapes |= self._block_shapes(f"blocks.{index}")
+        return shapes | (self._norm_shapes("norm") if self.final_norm else {})
+
+    def weight_shapes(self) -> dict[str, Shape]:
+        shapes = self.encoder_shapes()
+        if self.proj_dim:
+            shapes["proj"] = (self.embed_dim, self.proj_dim)
+        for step in self.pool + self.head + self.head_dist + self.neck:
+            shapes |= step.weight_shapes()
+        return shapes
+
+    def _norm_shapes(self, name: str) -> dict[str, Shape]:
+        return Step("layer_norm", name, outputs=self.embed_dim).weight_shapes()
+
+    def _relative_bias_shapes(self, name: str) -> dict[str, Shape]:
+        distances = (2 * self.grid[0] - 1) * (2 * self.grid[1] - 1) + 3
+        return {
+            f"{name}.relative_position_bias_table": (distances, self.num_heads),
+            f"{name}.{INDEX_SUFFIX}": (self.tokens, self.tokens),
+        }
+
+    def _block_shapes(self, block: str) -> dict[str, Shape]:
+        dim = self.embed_dim
+
+        def linear(name: str, inputs: int, outputs: int, bias: bool = True) -> dict[str, Shape]:
+            return Step("linear", f"{block}.{name}", inputs, outputs, bias).weight_shapes()
+
+        shapes: dict[str, Shape] = {}
+        if self.layer_scale:
+            shapes |= {f"{block}.gamma_1": (dim,), f"{block}.gamma_2": (dim,)}
+        shapes |= self._norm_shapes(f"{block}.norm1")
+        if self.qkv_bias == "qv":
+            shapes |= {f"{block}.attn.q_bias": (dim,), f"{block}.attn.v_bias": (dim,)}
+        if self.relative_bias:
+            shapes |= self._relative_bias_shapes(f"{block}.attn")
+        shapes |= linear("attn.qkv", dim, 3 * dim, self.qkv_bias == "qkv")
+        shapes |= linear("attn.proj", dim, dim)
+        shapes |= self._norm_shapes(f"{block}.norm2")
+        return shapes | linear("mlp.fc1", dim, self.mlp_dim) | linear("mlp.fc2", self.mlp_dim, dim)
+
+
+def pair(size: int | tuple[int, int] | list[int]) -> tuple[int, int]:
+    """(height, width) from one number or two."""
+    sides = np.atleast_1d(size)
+    if sides.dtype.kind not in "iu" or sides.shape not in ((1,), (2,)):
+        raise ValueError(f"An image size is one integer or (height, width), but got {size!r}.")
+    return int(sides[0]), int(sides[-1])
+
+
+def relative_position_index(grid: tuple[int, int]) -> Array:
+    """[tokens, tokens] rows of BEiT's bias table. Its last three are for the class token."""
+    rows, columns = grid
+    y, x = np.divmod(np.arange(rows * columns), columns)
+    distances = (2 * rows - 1) * (2 * columns - 1)
+    index = np.empty((y.size + 1, y.size + 1), np.int64)
+    index[1:, 1:] = (y[:, None] - y + rows - 1) * (2 * columns - 1) + x[:, None] - x + columns - 1
+    index[0, :], index[:, 0], index[0, 0] = distances, distances + 1, distances + 2
+    return index

@@ -1,0 +1,239 @@
+"""PaddleClas 2.6's plain ViTs as rows of data, and the specs that their arguments make."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import Any, Literal
+
+from .spec import PATCH_MEAN, Preprocessing, Readout, Step, ViTSpec, pair
+
+# Arguments that matter only for training, for PaddleClas's tools, or for its own kernels.
+_IGNORED = frozenset(
+    "drop_rate attn_drop_rate drop_path_rate head_init_scale init_scale infer_add_softmax "
+    "infer_model_name infer_output_key use_multilabel use_fused_attn use_fused_linear "
+    "enable_linear_eval model_key model_ema sin_pos_emb args".split()
+)
+
+
+def vit_spec(
+    *,
+    img_size: int | tuple[int, int] = 224,
+    patch_size: int = 16,
+    in_chans: int = 3,
+    class_num: int = 1000,
+    embed_dim: int = 768,
+    depth: int = 12,
+    num_heads: int = 12,
+    mlp_ratio: float = 4,
+    qkv_bias: bool = False,
+    qk_scale: float | None = None,
+    norm_layer: str = "nn.LayerNorm",
+    epsilon: float = 1e-5,
+    **others: Any,
+) -> ViTSpec:
+    """From the arguments of PaddleClas's VisionTransformer."""
+    if unknown := sorted(others.keys() - _IGNORED):
+        raise TypeError(f"The fused ViT has no argument {unknown[0]!r}.")
+    if norm_layer not in ("nn.LayerNorm", "paddle.nn.LayerNorm"):
+        raise ValueError(f"norm_layer must be 'nn.LayerNorm', but got {norm_layer!r}.")
+    spec = ViTSpec(
+        img_size=pair(img_size),
+        patch_size=patch_size,
+        in_chans=in_chans,
+        embed_dim=embed_dim,
+        depth=depth,
+        num_heads=num_heads,
+        mlp_dim=int(embed_dim * mlp_ratio),
+        scale=1,
+        epsilon=epsilon,
+        qkv_bias="qkv" if qkv_bias else "none",
+        head=(Step("linear", "head", embed_dim, class_num),) if class_num > 0 else (),
+    )
+    return replace(spec, scale=qk_scale or spec.head_size**-0.5)
+
+
+def distilled_spec(**arguments: Any) -> ViTSpec:
+    return replace(vit_spec(**arguments), prefix_tokens=("cls_token", "dist_token"), readout=Readout(0, 2))
+
+
+def foundation_spec(
+    *,
+    pre_norm: bool = False,
+    beit_blocks: bool = False,
+    pos_embed: bool = True,
+    drops_cls: bool = False,
+    fc_norm: bool = False,
+    conv_bias: bool = False,
+    output_dim: int = 512,
+    return_embed: bool = False,
+    return_mean_embed: bool = False,
+    init_values: float | None = None,  # noqa: ARG001 (stock ignores it too)
+    **arguments: Any,
+) -> ViTSpec:
+    """The first five arguments stand for the tables that foundation_vit.py looks names up in."""
+    spec = vit_spec(**arguments)
+    head = tuple(replace(step, name="head.fc_head") for step in spec.head)
+    if fc_norm:
+        head = (Step("layer_norm", "head.fc_norm", outputs=spec.embed_dim), *head)
+    return replace(
+        spec,
+        patch_bias=conv_bias,
+        pos_embed=pos_embed,
+        any_size=not beit_blocks,
+        pre_norm_epsilon=1e-5 if pre_norm else None,
+        layer_scale=beit_blocks,
+        relative_bias=beit_blocks,
+        readout=Readout(int(drops_cls), 0 if return_embed else 1),
+        # Stock pools before its fc_norm head and fails there; this is what that head asks for.
+        head_readout=PATCH_MEAN if fc_norm and not return_embed else None,
+        # Without classes, stock pools a second time, which leaves one number for each image.
+        head=() if return_embed else head or (Step("mean" if drops_cls else "first", "head.pool"),),
+        proj_dim=output_dim,
+        project=return_embed,
+        mean_embed=return_embed and return_mean_embed,
+    )
+
+
+def cae_spec(
+    *,
+    init_values: float | None = 0.1,
+    use_abs_pos_emb: bool = True,
+    sin_pos_emb: bool = True,
+    use_rel_pos_bias: bool = False,
+    use_shared_rel_pos_bias: bool = False,
+    use_mean_pooling: bool = True,
+    lin_probe: bool = False,
+    **arguments: Any,
+) -> ViTSpec:
+    if lin_probe:
+        raise ValueError("lin_probe needs a layer that PaddleClas does not ship.")
+    spec = vit_spec(**arguments)
+    fc_norm = Step("layer_norm", "fc_norm", outputs=spec.embed_dim, epsilon=spec.epsilon)
+    return replace(
+        spec,
+        qkv_bias="none" if spec.qkv_bias == "none" else "qv",
+        pos_embed=use_abs_pos_emb or sin_pos_emb,
+        layer_scale=bool(init_values and init_values > 0),
+        relative_bias=use_rel_pos_bias,
+        shared_relative_bias=use_shared_rel_pos_bias,
+        final_norm=not use_mean_pooling,
+        readout=PATCH_MEAN if use_mean_pooling else Readout(),
+        pool=(fc_norm,) if use_mean_pooling else (),
+    )
+
+
+def aesthetic_spec(**arguments: Any) -> ViTSpec:
+    """CLIP's class token, projected, normalised and scored."""
+    spec = foundation_spec(**arguments)
+    widths = {0: (768, 1024), 2: (1024, 128), 4: (128, 64), 6: (64, 16), 7: (16, 1)}
+    scorer = [Step("linear", f"mlp.layers.{index}", *sizes) for index, sizes in widths.items()]
+    projection = Step("linear", "fc_head", spec.embed_dim, 768, bias=False)
+    return replace(spec, head=(), neck=(projection, Step("normalize", "normalize"), *scorer))
+
+
+HALF = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_WEIGHTS = "https://paddle-imagenet-models-name.bj.bcebos.com/dygraph"
+
+
+@dataclass(frozen=True)
+class Family:
+    make_spec: Callable[..., ViTSpec]
+    url: str
+    # Evaluation settings in PaddleClas's configs: the short side for each crop, filter, statistics.
+    short_sides: dict[int, int]
+    interpolation: Literal["bilinear", "bicubic"]
+    antialias: bool
+    statistics: dict[str, Any]
+
+    def preprocessing(self, crop: tuple[int, int]) -> Preprocessing:
+        resize = self.short_sides.get(crop[0], crop[0]) if crop[0] == crop[1] else crop
+        return Preprocessing(
+            resize, crop, interpolation=self.interpolation, antialias=self.antialias, **self.statistics
+        )
+
+
+_VIT = Family(vit_spec, _WEIGHTS + "/{}_pretrained.pdparams", {224: 256}, "bilinear", False, HALF)
+_DEIT = Family(vit_spec, _VIT.url, {224: 256, 384: 438}, "bicubic", True, IMAGENET)
+_DISTILLED = replace(_DEIT, make_spec=distilled_spec)
+_FOUNDATION = Family(
+    foundation_spec, _WEIGHTS + "/foundation_models/{}.pdparams", {}, "bicubic", True, IMAGENET
+)
+_CAE = replace(_VIT, make_spec=cae_spec)
+_AESTHETIC = replace(
+    _VIT,
+    make_spec=aesthetic_spec,
+    url="https://paddleclas.bj.bcebos.com/models/practical/pretrained/{}_pretrained.pdparams",
+    statistics=IMAGENET,
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    family: Family
+    arguments: dict[str, Any]
+
+
+def _row(family: Family, size: tuple[int, int, int], **arguments: Any) -> Row:
+    epsilon = 1e-5 if family in (_FOUNDATION, _AESTHETIC) else 1e-6
+    common = {"qkv_bias": True, "epsilon": epsilon}
+    return Row(family, dict(zip(("embed_dim", "depth", "num_heads"), size, strict=True)) | common | arguments)
+
+
+_TINY, _SMALL, _BASE, _LARGE = (192, 12, 3), (384, 12, 6), (768, 12, 12), (1024, 24, 16)
+_BEIT = {"beit_blocks": True, "epsilon": 1e-6}
+
+ZOO: dict[str, Row] = {
+    "ViT_small_patch16_224": _row(
+        _VIT, (768, 8, 8), mlp_ratio=3, qk_scale=768**-0.5, qkv_bias=False, epsilon=1e-5
+    ),
+    "ViT_base_patch16_224": _row(_VIT, _BASE),
+    "ViT_base_patch16_384": _row(_VIT, _BASE, img_size=384),
+    "ViT_base_patch32_384": _row(_VIT, _BASE, img_size=384, patch_size=32),
+    "ViT_large_patch16_224": _row(_VIT, _LARGE),
+    "ViT_large_patch16_384": _row(_VIT, _LARGE, img_size=384),
+    "ViT_large_patch32_384": _row(_VIT, _LARGE, img_size=384, patch_size=32),
+    "DeiT_tiny_patch16_224": _row(_DEIT, _TINY),
+    "DeiT_small_patch16_224": _row(_DEIT, _SMALL),
+    "DeiT_base_patch16_224": _row(_DEIT, _BASE),
+    "DeiT_base_patch16_384": _row(_DEIT, _BASE, img_size=384),
+    "DeiT_tiny_distilled_patch16_224": _row(_DISTILLED, _TINY),
+    "DeiT_small_distilled_patch16_224": _row(_DISTILLED, _SMALL),
+    "DeiT_base_distilled_patch16_224": _row(_DISTILLED, _BASE),
+    "DeiT_base_distilled_patch16_384": _row(_DISTILLED, _BASE, img_size=384),
+    "CLIP_vit_base_patch32_224": _row(_FOUNDATION, _BASE, patch_size=32, pre_norm=True),
+    "CLIP_vit_base_patch16_224": _row(_FOUNDATION, _BASE, pre_norm=True, drops_cls=True),
+    "CLIP_vit_large_patch14_224": _row(_FOUNDATION, _LARGE, patch_size=14, pre_norm=True),
+    "CLIP_vit_large_patch14_336": _row(_FOUNDATION, _LARGE, img_size=336, patch_size=14, pre_norm=True),
+    "CLIP_large_patch14_224_aesthetic": _row(_AESTHETIC, _LARGE, patch_size=14, pre_norm=True),
+    "BEiTv2_vit_base_patch16_224": _row(_FOUNDATION, _BASE, pos_embed=False, **_BEIT),
+    "BEiTv2_vit_large_patch16_224": _row(_FOUNDATION, _LARGE, pos_embed=False, **_BEIT),
+    "CAE_vit_base_patch16_224": _row(_FOUNDATION, _BASE, **_BEIT),
+    "MOCOV3_vit_small": _row(_FOUNDATION, (384, 12, 12)),
+    "MOCOV3_vit_base": _row(_FOUNDATION, _BASE),
+    "MAE_vit_base_patch16": _row(_FOUNDATION, _BASE),
+    "MAE_vit_large_patch16": _row(_FOUNDATION, _LARGE),
+    "MAE_vit_huge_patch14": _row(_FOUNDATION, (1280, 32, 16), patch_size=14, fc_norm=True),
+    "EVA_vit_giant_patch14": _row(_FOUNDATION, (1408, 40, 16), patch_size=14, mlp_ratio=4.3637, class_num=0),
+    "cae_base_patch16_224": _row(_CAE, _BASE),
+    "cae_large_patch16_224": _row(_CAE, _LARGE),
+}
+
+
+def find(name: str) -> str:
+    """The zoo's name for a PaddleClas model, given with or without Fused_."""
+    plain = name.removeprefix("Fused_")
+    if plain not in ZOO:
+        close = get_close_matches(plain, ZOO) or ZOO
+        raise ValueError(f"{name!r} is no plain ViT of PaddleClas. Try {', '.join(close)}.")
+    return plain
+
+
+def spec_of(name: str, **arguments: Any) -> ViTSpec:
+    row = ZOO[find(name)]
+    spec = row.family.make_spec(**row.arguments | arguments)
+    return replace(spec, preprocessing=row.family.preprocessing(spec.img_size))
+
+
+def url_of(name: str) -> str:
+    return ZOO[find(name)].family.url.format(find(name))
