@@ -42,6 +42,11 @@ def layer_norm(weights: Weights, name: str, x: Array, epsilon: float) -> Array:
     return normed * weights[f"{name}.weight"] + weights.get(f"{name}.bias", 0)
 
 
+def batch_norm_terms(weights: Weights, step: Step) -> tuple[Array, Array]:
+    scale = weights[f"{step.name}.weight"] / np.sqrt(weights[f"{step.name}._variance"] + step.epsilon)
+    return scale, weights[f"{step.name}.bias"] - weights[f"{step.name}._mean"] * scale
+
+
 def qkv_bias(weights: Weights, name: str) -> Array | None:
     """The packed bias, for layers that hold one for q and v only."""
     if f"{name}.q_bias" not in weights:
@@ -119,6 +124,11 @@ def run_steps(steps: Sequence[Step], weights: Weights, x: Array) -> Array:
                 x = linear(weights, step.name, x)
             case "layer_norm":
                 x = layer_norm(weights, step.name, x, step.epsilon)
+            case "batch_norm":
+                scale, shift = batch_norm_terms(weights, step)
+                x = x * scale + shift
+            case "flatten":
+                x = x.reshape(len(x), -1)
             case "normalize":
                 x = x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
             case "first":
@@ -130,21 +140,26 @@ def run_steps(steps: Sequence[Step], weights: Weights, x: Array) -> Array:
     return x
 
 
-def features(spec: ViTSpec, weights: Weights, tokens: Array, readout: Readout | None = None) -> Array:
-    readout = readout or spec.readout
+def read(tokens: Array, readout: Readout) -> Array:
     x = tokens[:, readout.first :][:, : readout.length or None]
-    return run_steps(spec.pool, weights, x.mean(1) if readout.is_vector else x)
+    return x.mean(1) if readout.is_vector else x
 
 
-def output(spec: ViTSpec, weights: Weights, tokens: Array) -> Array:
-    x = features(spec, weights, tokens, spec.head_readout)
+def features(spec: ViTSpec, weights: Weights, tokens: Array) -> Array:
+    return run_steps(spec.pool, weights, read(tokens, spec.readout))
+
+
+def run_head(spec: ViTSpec, weights: Weights, read_tokens: Array) -> Array:
+    x = run_steps(spec.pool, weights, read_tokens)
     if spec.distilled:
         x = (run_steps(spec.head, weights, x[:, 0]) + run_steps(spec.head_dist, weights, x[:, 1])) / 2
     else:
         x = run_steps(spec.head, weights, x)
-    if spec.project:
-        x = x @ weights["proj"]
-    return run_steps(spec.neck, weights, x.mean(1) if spec.mean_embed else x)
+    return run_steps(spec.neck, weights, x @ weights["proj"] if spec.project else x)
+
+
+def output(spec: ViTSpec, weights: Weights, tokens: Array) -> Array:
+    return run_head(spec, weights, read(tokens, spec.output_readout))
 
 
 def forward(spec: ViTSpec, weights: Weights, images: Array) -> Array:

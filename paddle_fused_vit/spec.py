@@ -1,7 +1,7 @@
 """What one ViT is, as plain data. Names of weights are those of PaddleClas's state dicts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,7 +35,7 @@ PATCH_MEAN = Readout(1, 0, mean=True)
 class Step:
     """One layer after the encoder. `first` and `mean` reduce axis 1; `custom` is any other layer."""
 
-    op: Literal["linear", "layer_norm", "normalize", "first", "mean", "custom"]
+    op: Literal["linear", "layer_norm", "batch_norm", "normalize", "first", "mean", "flatten", "custom"]
     name: str
     inputs: int = 0
     outputs: int = 0
@@ -43,6 +43,8 @@ class Step:
     epsilon: float = 1e-5
 
     def weight_shapes(self) -> dict[str, Shape]:
+        if self.op == "batch_norm":
+            return {f"{self.name}.{key}": (self.outputs,) for key in ("weight", "bias", "_mean", "_variance")}
         if self.op not in ("linear", "layer_norm"):
             return {}
         weight = (self.inputs, self.outputs) if self.op == "linear" else (self.outputs,)
@@ -61,6 +63,14 @@ class Preprocessing:
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     antialias: bool = True  # as Pillow does; OpenCV does not
 
+    def at(self, size: tuple[int, int]) -> "Preprocessing":
+        """For a model of another input size. A square keeps the share of the picture that is cropped."""
+        if size == self.crop:
+            return self
+        if isinstance(self.resize, int) and size[0] == size[1]:
+            return replace(self, resize=round(self.resize * size[0] / min(self.crop)), crop=size)
+        return replace(self, resize=size, crop=size)
+
 
 @dataclass(frozen=True)
 class ViTSpec:
@@ -78,7 +88,8 @@ class ViTSpec:
     patch_bias: bool = True
     prefix_tokens: tuple[str, ...] = ("cls_token",)
     pos_embed: bool = True
-    any_size: bool = False  # other image sizes are padded, and get a resampled pos_embed
+    any_size: Literal["pad", "crop"] | None = None  # takes other sizes too, cut to whole patches this way
+    antialias_positions: bool = False  # when pos_embed is resampled, which is always bicubic
     pre_norm_epsilon: float | None = None  # of ln_pre, where there is one
 
     # Blocks
@@ -93,12 +104,12 @@ class ViTSpec:
     readout: Readout = Readout()  # noqa: RUF009 (immutable)
     pool: tuple[Step, ...] = ()
 
-    # output = neck(mean(head(features) @ proj)); a distilled model averages head and head_dist
-    head_readout: Readout | None = None  # where the head reads other tokens than `readout`
+    # output = neck(head(features) @ proj); a distilled model averages head and head_dist
+    head_readout: Readout | None = None  # where the output comes from other tokens than `readout`
     head: tuple[Step, ...] = ()
+    head_dist: tuple[Step, ...] = ()
     proj_dim: int = 0  # `proj` may be in the state dict without being used
     project: bool = False
-    mean_embed: bool = False
     neck: tuple[Step, ...] = ()
 
     preprocessing: Preprocessing | None = None
@@ -140,10 +151,22 @@ class ViTSpec:
         return next((step.outputs for step in reversed(self.head) if step.op == "linear"), 0)
 
     @property
-    def head_dist(self) -> tuple[Step, ...]:
-        if not (self.distilled and self.class_num):
-            return ()
-        return (Step("linear", "head_dist", self.embed_dim, self.class_num),)
+    def classifies(self) -> bool:
+        """Whether the output is logits. If not, it is features."""
+        return self.class_num > 0 and not (self.neck or self.project)
+
+    @property
+    def output_readout(self) -> Readout:
+        return self.head_readout or self.readout
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.pool + self.head + self.head_dist + self.neck
+
+    @property
+    def computation(self) -> "ViTSpec":
+        """Equal for two specs that give the same output for the same tensor."""
+        return replace(self, preprocessing=None, labels=())
 
     def encoder_shapes(self) -> dict[str, Shape]:
         dim, patch = self.embed_dim, self.patch_size
@@ -164,7 +187,7 @@ class ViTSpec:
         shapes = self.encoder_shapes()
         if self.proj_dim:
             shapes["proj"] = (self.embed_dim, self.proj_dim)
-        for step in self.pool + self.head + self.head_dist + self.neck:
+        for step in self.steps:
             shapes |= step.weight_shapes()
         return shapes
 
@@ -196,6 +219,13 @@ class ViTSpec:
         shapes |= linear("attn.proj", dim, dim)
         shapes |= self._norm_shapes(f"{block}.norm2")
         return shapes | linear("mlp.fc1", dim, self.mlp_dim) | linear("mlp.fc2", self.mlp_dim, dim)
+
+
+class ViT(NamedTuple):
+    """A whole model: float32 arrays under the names and in the shapes of spec.weight_shapes()."""
+
+    spec: ViTSpec
+    weights: Weights
 
 
 def pair(size: int | tuple[int, int] | list[int]) -> tuple[int, int]:

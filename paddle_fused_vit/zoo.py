@@ -53,7 +53,9 @@ def vit_spec(
 
 
 def distilled_spec(**arguments: Any) -> ViTSpec:
-    return replace(vit_spec(**arguments), prefix_tokens=("cls_token", "dist_token"), readout=Readout(0, 2))
+    spec = vit_spec(**arguments)
+    head_dist = tuple(replace(step, name="head_dist") for step in spec.head)
+    return replace(spec, prefix_tokens=("cls_token", "dist_token"), readout=Readout(0, 2), head_dist=head_dist)
 
 
 def foundation_spec(
@@ -64,6 +66,7 @@ def foundation_spec(
     drops_cls: bool = False,
     fc_norm: bool = False,
     conv_bias: bool = False,
+    activation: Literal["gelu", "quick_gelu"] = "gelu",
     output_dim: int = 512,
     return_embed: bool = False,
     return_mean_embed: bool = False,
@@ -75,22 +78,25 @@ def foundation_spec(
     head = tuple(replace(step, name="head.fc_head") for step in spec.head)
     if fc_norm:
         head = (Step("layer_norm", "head.fc_norm", outputs=spec.embed_dim), *head)
+    if return_embed:  # the mean commutes with `proj`, and taken first it saves most of the work
+        head_readout = Readout(int(drops_cls), 0, mean=True) if return_mean_embed else None
+    else:  # stock pools before its fc_norm head and fails there; this is what that head asks for
+        head_readout = PATCH_MEAN if fc_norm else None
     return replace(
         spec,
         patch_bias=conv_bias,
         pos_embed=pos_embed,
-        any_size=not beit_blocks,
+        any_size=None if beit_blocks else "pad",
+        activation=activation,
         pre_norm_epsilon=1e-5 if pre_norm else None,
         layer_scale=beit_blocks,
         relative_bias=beit_blocks,
         readout=Readout(int(drops_cls), 0 if return_embed else 1),
-        # Stock pools before its fc_norm head and fails there; this is what that head asks for.
-        head_readout=PATCH_MEAN if fc_norm and not return_embed else None,
+        head_readout=head_readout,
         # Without classes, stock pools a second time, which leaves one number for each image.
         head=() if return_embed else head or (Step("mean" if drops_cls else "first", "head.pool"),),
         proj_dim=output_dim,
         project=return_embed,
-        mean_embed=return_embed and return_mean_embed,
     )
 
 
@@ -122,17 +128,21 @@ def cae_spec(
     )
 
 
+AESTHETIC = "CLIP_large_patch14_224_aesthetic"
+NORMALIZE = Step("normalize", "normalize")
+
+
 def aesthetic_spec(**arguments: Any) -> ViTSpec:
     """CLIP's class token, projected, normalised and scored."""
     spec = foundation_spec(**arguments)
     widths = {0: (768, 1024), 2: (1024, 128), 4: (128, 64), 6: (64, 16), 7: (16, 1)}
     scorer = [Step("linear", f"mlp.layers.{index}", *sizes) for index, sizes in widths.items()]
     projection = Step("linear", "fc_head", spec.embed_dim, 768, bias=False)
-    return replace(spec, head=(), neck=(projection, Step("normalize", "normalize"), *scorer))
+    return replace(spec, head=(), neck=(projection, NORMALIZE, *scorer))
 
 
-HALF = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+HALF: dict[str, Any] = {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+IMAGENET: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _WEIGHTS = "https://paddle-imagenet-models-name.bj.bcebos.com/dygraph"
 
 
@@ -181,7 +191,7 @@ def _row(family: Family, size: tuple[int, int, int], **arguments: Any) -> Row:
 
 
 _TINY, _SMALL, _BASE, _LARGE = (192, 12, 3), (384, 12, 6), (768, 12, 12), (1024, 24, 16)
-_BEIT = {"beit_blocks": True, "epsilon": 1e-6}
+_BEIT: dict[str, Any] = {"beit_blocks": True, "epsilon": 1e-6}
 
 ZOO: dict[str, Row] = {
     "ViT_small_patch16_224": _row(
@@ -205,7 +215,7 @@ ZOO: dict[str, Row] = {
     "CLIP_vit_base_patch16_224": _row(_FOUNDATION, _BASE, pre_norm=True, drops_cls=True),
     "CLIP_vit_large_patch14_224": _row(_FOUNDATION, _LARGE, patch_size=14, pre_norm=True),
     "CLIP_vit_large_patch14_336": _row(_FOUNDATION, _LARGE, img_size=336, patch_size=14, pre_norm=True),
-    "CLIP_large_patch14_224_aesthetic": _row(_AESTHETIC, _LARGE, patch_size=14, pre_norm=True),
+    AESTHETIC: _row(_AESTHETIC, _LARGE, patch_size=14, pre_norm=True),
     "BEiTv2_vit_base_patch16_224": _row(_FOUNDATION, _BASE, pos_embed=False, **_BEIT),
     "BEiTv2_vit_large_patch16_224": _row(_FOUNDATION, _LARGE, pos_embed=False, **_BEIT),
     "CAE_vit_base_patch16_224": _row(_FOUNDATION, _BASE, **_BEIT),
@@ -220,12 +230,15 @@ ZOO: dict[str, Row] = {
 }
 
 
+def suggest(name: str) -> str:
+    return f"Try {', '.join(get_close_matches(name, ZOO) or ZOO)}."
+
+
 def find(name: str) -> str:
     """The zoo's name for a PaddleClas model, given with or without Fused_."""
     plain = name.removeprefix("Fused_")
     if plain not in ZOO:
-        close = get_close_matches(plain, ZOO) or ZOO
-        raise ValueError(f"{name!r} is no plain ViT of PaddleClas. Try {', '.join(close)}.")
+        raise ValueError(f"{name!r} is no plain ViT of PaddleClas. {suggest(plain)}")
     return plain
 
 
@@ -235,5 +248,25 @@ def spec_of(name: str, **arguments: Any) -> ViTSpec:
     return replace(spec, preprocessing=row.family.preprocessing(spec.img_size))
 
 
-def url_of(name: str) -> str:
-    return ZOO[find(name)].family.url.format(find(name))
+def preprocessing_for(spec: ViTSpec) -> Preprocessing | None:
+    """That of the rows with this encoder, if they agree. ViT-B and DeiT-B, for one, do not."""
+    size = spec.img_size
+    twins = [other for other in map(spec_of, ZOO) if _encoder(other) == _encoder(spec) and not other.neck]
+    twins = [other for other in twins if other.img_size == size] or twins
+    choices = {other.preprocessing.at(size) for other in twins if other.preprocessing}
+    return choices.pop() if len(choices) == 1 else None
+
+
+def _encoder(spec: ViTSpec) -> tuple[Any, ...]:
+    names = spec.encoder_shapes().keys()
+    return spec.embed_dim, spec.num_heads, spec.patch_size, spec.in_chans, spec.epsilon, names
+
+
+def retrieval_preprocessing(size: tuple[int, int]) -> Preprocessing:
+    """PP-ShiTu's: the whole picture, squeezed to the model's size."""
+    return Preprocessing(size, size, interpolation="bicubic", antialias=False, **IMAGENET)
+
+
+def url_of(name: str, use_ssld: bool = False) -> str:
+    url = ZOO[find(name)].family.url.format(find(name))
+    return url.replace("_pretrained", "_ssld_pretrained") if use_ssld else url

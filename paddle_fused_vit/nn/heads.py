@@ -18,8 +18,8 @@ class StepLayer(nn.Layer):
     def __init__(self, step: Step, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.step = step
-        self.weight = tensors.get(f"{step.name}.weight")
-        self.bias = tensors.get(f"{step.name}.bias")
+        for key in ("weight", "bias", "_mean", "_variance"):
+            setattr(self, key, tensors.get(f"{step.name}.{key}"))
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = _float32(self.weight), _float32(self.bias)
@@ -27,16 +27,17 @@ class StepLayer(nn.Layer):
             return F.linear(x, weight, bias)
         if self.step.op == "layer_norm":
             return F.layer_norm(x, self.step.outputs, weight, bias, self.step.epsilon)
+        if self.step.op == "batch_norm":
+            mean, variance = _float32(self._mean), _float32(self._variance)
+            return F.batch_norm(x, mean, variance, weight, bias, epsilon=self.step.epsilon)
+        if self.step.op == "flatten":
+            return x.flatten(1)
         if self.step.op == "normalize":
             return F.normalize(x, axis=-1)
         return x[:, 0] if self.step.op == "first" else x.mean(1)
 
     def extra_repr(self) -> str:
         return f"{self.step.op}, {self.step.outputs}"
-
-
-class Projection(nn.Identity):
-    """In the place of `head`, this says that the model ends in `proj`, as stock's Identity does."""
 
 
 def add_steps(root: nn.Layer, steps: Sequence[Step], tensors: Mapping[str, Tensor | nn.Layer]) -> list[str]:

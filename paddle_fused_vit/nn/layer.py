@@ -1,6 +1,7 @@
 """FusedVisionTransformer: the stock model's weights, names and results, through one custom op."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import paddle
@@ -8,9 +9,10 @@ import paddle.nn.functional as F  # noqa: N812
 from paddle import Tensor, nn
 
 from .. import zoo
-from ..description import describe_encoder, packed_names
+from ..description import describe_encoder, packed_names, pop_precision
 from ..native import core
-from ..spec import ALL_TOKENS, Readout, ViTSpec
+from ..resample import resize_matrix
+from ..spec import ALL_TOKENS, Readout, Step, ViTSpec
 from . import custom_ops, glue, heads, parameters, watch
 from .custom_ops import cast
 from .holders import Holder, hold, refuse_change
@@ -43,6 +45,8 @@ class FusedVisionTransformer(nn.Layer):
         precision: str = "auto",
         **kwargs: Any,
     ) -> None:
+        kwargs["precision"] = precision
+        precision = pop_precision(kwargs)
         spec = zoo.vit_spec(
             img_size=img_size,
             patch_size=patch_size,
@@ -83,7 +87,7 @@ class FusedVisionTransformer(nn.Layer):
         head = heads.add_steps(self, spec.head, parts)
         self._before_head = [name for name in head if name != "head"]
         if "head" not in head:
-            self.head = heads.Projection() if spec.project else nn.Identity()
+            self.head = nn.Identity()
         if spec.distilled and not heads.add_steps(self, spec.head_dist, parts):
             self.head_dist = nn.Identity()
         self._neck = heads.add_steps(self, spec.neck, parts)
@@ -101,6 +105,11 @@ class FusedVisionTransformer(nn.Layer):
         if isinstance(vars(self).get("_sub_layers", {}).get(name), Holder):
             refuse_change(f"{name} can't be replaced")
         super().__setattr__(name, value)
+        if name == "head" and "_neck" in vars(self) and self.spec.project:
+            # As in stock, a head that is put in later takes the tokens, and `proj` is skipped.
+            pooled = (Step("mean", "mean"),) if self.spec.head_readout else ()
+            self._neck[:0] = heads.add_steps(self, pooled, {})
+            self.spec = replace(self.spec, project=False, head_readout=None, neck=pooled + self.spec.neck)
 
     @property
     def precision(self) -> str:
@@ -130,19 +139,13 @@ class FusedVisionTransformer(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         spec = self.spec
-        projects = spec.project and isinstance(self.head, heads.Projection)
-        # The mean commutes with the projection, and in the op it saves writing all tokens out.
-        early_mean = projects and spec.mean_embed
-        readout = spec.head_readout or spec.readout
-        features = self._features(x, Readout(readout.first, readout.length, readout.mean or early_mean))
+        features = self._features(x, spec.output_readout)
         if spec.distilled:
             y = (heads.call(self.head, features[:, 0]) + heads.call(self.head_dist, features[:, 1])) / 2
         else:
             y = self._call([*self._before_head, "head"], features)
-        if projects:
+        if spec.project:
             y = y @ cast(self.proj, paddle.float32)
-        if spec.mean_embed and not early_mean:
-            y = y.mean(1)
         y = self._call(self._neck, y)
         return cast(y, x.dtype) if custom_ops.is_float_tensor(y) else y
 
@@ -184,17 +187,18 @@ class FusedVisionTransformer(nn.Layer):
         )
 
     def _fit(self, images: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
-        """Meets another image size as PaddleClas's foundation models do."""
+        """Meets another image size, as PaddleClas's foundation models and DINOv2 do."""
         spec, (height, width) = self.spec, images.shape[2:]
         patch, prefix = spec.patch_size, len(spec.prefix_tokens)
-        grid = (height // patch, width // patch)
-        if height % patch or width % patch:  # then stock pads both sides, even one that fits
-            grid = (grid[0] + 1, grid[1] + 1)
-            padding = [0, grid[1] * patch - width, 0, grid[0] * patch - height]
-            images = F.pad(cast(images, paddle.float32), padding)
-        if positions is not None and grid != spec.grid:
+        rows, columns = height // patch, width // patch
+        if spec.any_size == "pad" and (height % patch or width % patch):
+            rows, columns = rows + 1, columns + 1  # stock pads both sides, even one that fits
+            images = F.pad(cast(images, paddle.float32), [0, columns * patch - width, 0, rows * patch - height])
+        if positions is not None and (rows, columns) != spec.grid and rows * columns > 0:
             positions = cast(positions, paddle.float32)
-            table = positions[:, prefix:].reshape([1, *spec.grid, -1]).transpose([0, 3, 1, 2])
-            table = F.interpolate(table, grid, mode="bicubic", align_corners=False)
-            positions = paddle.concat([positions[:, :prefix], table.flatten(2).transpose([0, 2, 1])], 1)
-        return images, positions, prefix + grid[0] * grid[1]
+            down = paddle.to_tensor(resize_matrix(spec.grid[0], rows))
+            across = paddle.to_tensor(resize_matrix(spec.grid[1], columns))
+            table = down @ positions[0, prefix:].reshape([spec.grid[0], -1])
+            table = across @ table.reshape([rows, spec.grid[1], spec.embed_dim])
+            positions = paddle.concat([positions[:, :prefix], table.reshape([1, -1, spec.embed_dim])], 1)
+        return images, positions, prefix + rows * columns

@@ -1,0 +1,90 @@
+"""Fused models by name: load, a Fused_* factory for each PaddleClas ViT, and their registration."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from paddle import Tensor, float32, nn
+from wrapt import register_post_import_hook
+
+from .. import sources, zoo
+from ..description import check_precision, pop_precision
+from ..sources import checkpoint, pdparams, published
+from ..spec import Step, ViTSpec, Weights
+from . import glue, heads, parameters
+from .custom_ops import cast
+from .layer import FusedVisionTransformer
+
+
+def load(
+    source: Any,
+    arch: sources.Arch = None,
+    precision: str = "auto",
+    img_size: int | tuple[int, int] | None = None,
+    prefix: str | None = None,
+) -> FusedVisionTransformer:
+    """A fused model in eval mode, from a .pdparams file, a PaddleClas model name, or a hub id or folder."""
+    check_precision(precision)
+    spec, weights = sources.read(source, arch, img_size, prefix)
+    model = FusedVisionTransformer.from_spec(spec, parameters.create(spec, weights), precision)
+    model.eval()
+    return model
+
+
+class FusedAestheticPredictor(nn.Layer):
+    """CLIP's class token, scored. It has the state-dict keys of PaddleClas's wrapper."""
+
+    def __init__(self, spec: ViTSpec, weights: Weights, precision: str) -> None:
+        super().__init__()
+        unused_head = Step("linear", "head.fc_head", spec.embed_dim, 1000)
+        parts = parameters.create(replace(spec, head=(unused_head,)), weights)
+        self.model = FusedVisionTransformer.from_spec(replace(spec, head=(unused_head,), neck=()), parts, precision)
+        self._scorer = heads.add_steps(self, spec.neck, parts)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = cast(self.model.forward_features(x), float32)
+        for name in self._scorer:
+            y = getattr(self, name)(y)
+        return cast(y, x.dtype)
+
+
+def _find_pretrained(name: str, pretrained: Any, use_ssld: bool) -> Path:
+    if pretrained is True:
+        return published.download(name, use_ssld)
+    if not isinstance(pretrained, str | os.PathLike):
+        raise TypeError(f"pretrained must be True, False, a path or a URL, but got {pretrained!r}.")
+    if str(pretrained).startswith(("http://", "https://")):
+        return published.fetch(str(pretrained))
+    return pdparams.find(Path(pretrained).expanduser())
+
+
+def _factory(name: str) -> Callable[..., nn.Layer]:
+    def build(pretrained: bool | str | os.PathLike[str] = False, use_ssld: bool = False, **kwargs: Any) -> nn.Layer:
+        precision = pop_precision(kwargs)
+        spec = zoo.spec_of(name, **kwargs)
+        weights: Weights = {}
+        if pretrained is not False and pretrained is not None:
+            weights = checkpoint.read_for(spec, _find_pretrained(name, pretrained, use_ssld), name)
+        if pretrained is True:
+            spec = published.with_imagenet_labels(spec)
+        if name == zoo.AESTHETIC:
+            return FusedAestheticPredictor(spec, weights, precision)
+        return FusedVisionTransformer.from_spec(spec, parameters.create(spec, weights), precision)
+
+    build.__name__ = build.__qualname__ = f"Fused_{name}"
+    build.__doc__ = f"PaddleClas's {name} on the fused kernels. Takes its arguments, and `precision`."
+    return build
+
+
+FACTORIES = {f"Fused_{name}": _factory(name) for name in zoo.ZOO}
+globals().update(FACTORIES)
+
+
+def register() -> None:
+    """Registers the ops, which saved static models need, and the Fused_* names for PaddleClas's configs."""
+    glue.load()
+    # A clone, then the wheel. Importing either takes seconds, so this waits until the user does.
+    for registry in ("ppcls.arch", "paddleclas.ppcls.arch"):
+        register_post_import_hook(lambda module: vars(module).update(FACTORIES), registry)

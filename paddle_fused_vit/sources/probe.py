@@ -1,0 +1,88 @@
+"""Checks a reading of a stock ViT: each of its stages must give what the reference gives."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+
+from .. import reference
+from ..spec import Array, ViTSpec
+from .parts import refuse
+
+_TOLERANCE = 1e-4  # relative L2; two float32 runs of one stage differ by about 1e-6
+
+
+def to_array(tensor: paddle.Tensor) -> Array:
+    return (tensor.astype("float32") if tensor.is_floating_point() else tensor).numpy()
+
+
+class _Arrays(Mapping[str, Array]):
+    """A layer's weights, copied out one at a time."""
+
+    def __init__(self, layer: paddle.nn.Layer) -> None:
+        self._tensors = layer.state_dict()
+
+    def __getitem__(self, name: str) -> Array:
+        return to_array(self._tensors[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+def _run_stock(vit: paddle.nn.Layer, images: Array, whole: bool) -> tuple[list[Array], Array, Array | None]:
+    """The input of each block and the output of the last; the features; and with `whole`, the output."""
+    streams: list[Array] = []
+    features: list[Any] = []
+    for block in {id(block): block for block in vit.blocks}.values():
+        block.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0].numpy()))
+    ends: list[Array] = []
+    vit.blocks[len(vit.blocks) - 1].register_forward_post_hook(lambda _, __, out: ends.append(out.numpy()))
+    forward_features = vit.forward_features
+
+    def record(*arguments: Any) -> Any:
+        features.append(forward_features(*arguments))
+        return features[-1]
+
+    vit.forward_features = record
+    result = (vit if whole else record)(paddle.to_tensor(images))
+    pooled = paddle.stack(features[0], 1) if isinstance(features[0], tuple) else features[0]
+    return streams + ends[-1:], pooled.numpy(), result.numpy() if whole else None
+
+
+def check(vit: paddle.nn.Layer, spec: ViTSpec, at: str) -> None:
+    """Runs a copy on the CPU in float32 and eval mode, whatever the model's own are."""
+    images = np.random.default_rng(0).standard_normal((1, spec.in_chans, *spec.img_size), np.float32)
+    whole = all(step.op != "custom" for step in spec.steps)
+    device = paddle.get_device()
+    try:
+        twin = copy.deepcopy(vit).to("cpu").float()
+        twin.eval()
+        paddle.set_device("cpu")
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            streams, features, output = _run_stock(twin, images, whole)
+    except Exception as error:
+        refuse(at, f"it fails by itself on an image of its own size, with {type(error).__name__}: {error}")
+    finally:
+        paddle.set_device(device)
+
+    def compare(name: str, ours: Array, stock: Array) -> None:
+        if not np.isfinite(stock).all():
+            refuse(at + name, "it gives NaN or infinity by itself")
+        if not (error := reference.relative_error(ours, stock)) < _TOLERANCE:
+            refuse(at + name, f"it does not compute what the stock one does (relative error {error:.2g})")
+
+    weights = _Arrays(twin)
+    if len(streams) != spec.depth + 1:
+        refuse(at + "blocks", "they don't each run once")
+    compare("patch_embed", reference.embed(spec, weights, images), streams[0])
+    for index in range(spec.depth):
+        compare(f"blocks.{index}", reference.block(spec, weights, index, streams[index]), streams[index + 1])
+    tokens = reference.final_norm(spec, weights, streams[-1])
+    compare("forward_features", reference.features(spec, weights, tokens), features)
+    if output is not None:
+        compare("forward", reference.output(spec, weights, tokens), output)

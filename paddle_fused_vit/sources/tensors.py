@@ -1,0 +1,40 @@
+"""Checks stored tensors against a spec."""
+
+import numpy as np
+
+from ..spec import INDEX_SUFFIX, Array, ViTSpec, Weights, relative_position_index
+
+_ENCODER = ("blocks", "patch_embed", "ln_pre", "norm", "fc_norm", "rel_pos_bias", "cls_token", "dist_token", "pos_embed")
+
+
+def misfits(spec: ViTSpec, tensors: Weights) -> list[str]:
+    """What is missing or misshapen, and what belongs to an encoder but has no place in this one."""
+    shapes = spec.weight_shapes()
+    problems = []
+    for name, shape in shapes.items():
+        if name in tensors and tuple(tensors[name].shape) != shape:
+            problems.append(f"{name} has shape {list(tensors[name].shape)}, not {list(shape)}")
+        elif name not in tensors and not name.endswith(INDEX_SUFFIX):
+            problems.append(f"{name} is missing")
+    strays = (name for name in tensors if name.partition(".")[0] in _ENCODER and name not in shapes)
+    return problems + [f"{name} has no place in it" for name in strays if not name.endswith(INDEX_SUFFIX)]
+
+
+def summary(problems: list[str]) -> str:
+    more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+    return "; ".join(problems[:3]) + more
+
+
+def take(spec: ViTSpec, tensors: Weights, origin: object) -> dict[str, Array]:
+    """The spec's weights in float32, from tensors that have no misfits."""
+    weights = {}
+    for name in spec.weight_shapes():
+        if name.endswith(INDEX_SUFFIX):
+            weights[name] = tensors.get(name, relative_position_index(spec.grid)).astype(np.int64)
+            continue
+        if tensors[name].dtype.name not in ("float16", "bfloat16", "float32", "float64"):
+            raise ValueError(f"{name} in {origin} holds {tensors[name].dtype.name}, but weights must be floats.")
+        weights[name] = np.require(tensors[name], np.float32, "CA")
+        if not np.isfinite(weights[name]).all():
+            raise ValueError(f"{name} in {origin} holds NaN or infinity. Take an earlier checkpoint.")
+    return weights
