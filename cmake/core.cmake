@@ -21,6 +21,7 @@ set(FUSED_VIT_SOURCES
     core/encoder.cc
     core/fused_vit.cc
     core/model.cc
+    core/quantize.cc
     core/single_stage.cc
     core/tensor.cc
     core/weights.cc
@@ -29,16 +30,18 @@ set(FUSED_VIT_SOURCES
     cpu/thread_pool.cc
     cpu/tiers.cc)
 list(TRANSFORM FUSED_VIT_SOURCES PREPEND ${FUSED_VIT_CSRC}/)
+set_source_files_properties(${FUSED_VIT_CSRC}/core/quantize.cc PROPERTIES COMPILE_OPTIONS
+                                                                       "-O3;-fno-trapping-math")
 
 # Compiles the kernels for one instruction set into `target`.
 function(add_tier target name)
-  cmake_parse_arguments(TIER "TILES" "LANES" "FLAGS" ${ARGN})
+  cmake_parse_arguments(TIER "" "LANES" "FLAGS" ${ARGN})
   set(objects ${target}_${name})
   add_library(${objects} OBJECT ${FUSED_VIT_CSRC}/cpu/tier.cc)
   target_link_libraries(${objects} PRIVATE fused_vit_options)
   target_compile_definitions(
     ${objects} PRIVATE FUSED_VIT_TIER=${name} FUSED_VIT_TIER_NAME="${name}"
-                       FUSED_VIT_LANES=${TIER_LANES} $<$<BOOL:${TIER_TILES}>:FUSED_VIT_TILES>)
+                       FUSED_VIT_LANES=${TIER_LANES})
   target_compile_options(${objects} PRIVATE -ffp-contract=fast -fno-math-errno ${TIER_FLAGS})
   target_link_libraries(${target} PRIVATE ${objects})
 endfunction()

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/fused_vit.h"
+#include "core/quantize.h"
 
 namespace fused_vit {
 
@@ -19,6 +20,7 @@ struct Linear {
   fv_tensor weight;          // [inputs, outputs], or for a convolution [outputs, inputs...]
   std::vector<float> scale;  // layer scale stays out of W, where float16 would underflow
   std::vector<float> bias;
+  std::optional<Quantized> quantized;  // if it is there, it stands for `weight`
 
   // W[input, first : first + count]
   void read(int input, int first, int count, float* out) const;
@@ -60,7 +62,12 @@ struct Pass {
   fv_tensor pixels;    // embed only: these images
   fv_tensor positions;
   int threads;
-  void* scratch;
+  void* scratch;  // the same for all stages of a pass
+  void* stream;
+  // Null for a stage on its own. Otherwise a stage may leave its residual add to the next one, by
+  // pointing this at a note of the backend's own; the next stage then finishes `in` in place.
+  const void** deferred;
+  double* seconds;  // null, or fv_call's stage_seconds
 
   int rows() const { return images * tokens; }
 };

@@ -1,11 +1,14 @@
 // The ViT forward pass, from pixels to the normalised tokens that the head reads.
 #include <algorithm>
+#include <chrono>
 
 #include "core/arithmetic.h"
 #include "core/model.h"
 
 namespace fused_vit {
 namespace {
+
+using Clock = std::chrono::steady_clock;
 
 class Encoder : public Model {
  public:
@@ -25,20 +28,19 @@ class Encoder : public Model {
     patch_height_ = embed.patch_height;
     patch_width_ = embed.patch_width;
     prefix_tokens_ = static_cast<int>(embed.prefix.size()) / dim_;
-    stages_.push_back(backend().embed(embed));
+    stages_.push_back({FV_EMBED, backend().embed(embed)});
     if (const auto norm = weights.take_norm("ln_pre", dim_, pre_epsilon)) {
-      stages_.push_back(backend().layer_norm(dim_, norm));
+      stages_.push_back({FV_LAYER_NORM, backend().layer_norm(dim_, norm)});
     }
     int depth = 0;
     do {
       const std::string block = join("blocks.", depth, ".");
       last_attention_ = stages_.size();
-      stages_.push_back(backend().qkv_attention(
-          weights.take_attention(block, dim_, heads, scale, epsilon, /*residual=*/true)));
-      stages_.push_back(
-          backend().ffn(weights.take_ffn(block, dim_, activation, epsilon, /*residual=*/true)));
+      constexpr bool kResidual = true;
+      stages_.push_back({FV_QKV_ATTENTION, backend().qkv_attention(weights.take_attention(block, dim_, heads, scale, epsilon, kResidual))});
+      stages_.push_back({FV_FFN, backend().ffn(weights.take_ffn(block, dim_, activation, epsilon, kResidual))});
     } while (weights.has(join("blocks.", ++depth, ".attn.qkv.weight")));
-    stages_.push_back(backend().layer_norm(dim_, weights.take_norm("norm", dim_, epsilon)));
+    stages_.push_back({FV_LAYER_NORM, backend().layer_norm(dim_, weights.take_norm("norm", dim_, epsilon))});
     bias_tokens_ = weights.bias_tokens();
   }
 
@@ -112,7 +114,7 @@ class Encoder : public Model {
         kept_tokens(pass) < pass.tokens ? arena.take<float>(token_floats * kept_tokens(pass)) : all;
     size_t scratch_bytes = 0;
     for (size_t i = 0; i < stages_.size(); ++i) {
-      scratch_bytes = std::max(scratch_bytes, stages_[i]->scratch_bytes(narrow(pass, i)));
+      scratch_bytes = std::max(scratch_bytes, stages_[i].stage->scratch_bytes(narrow(pass, i)));
     }
     return {all, kept, arena.take(scratch_bytes)};
   }
@@ -138,18 +140,26 @@ class Encoder : public Model {
     const Buffers buffers = lay_out(pass, arena);
     pass.pixels = input;
     pass.scratch = buffers.scratch;
+    const void* deferred = nullptr;
+    pass.deferred = &deferred;
     const float* in = nullptr;
     for (size_t i = 0; i < stages_.size(); ++i) {
       float* out = i < last_attention_ ? buffers.all_tokens : buffers.kept_tokens;
       if (i + 1 == stages_.size()) out = output;
-      stages_[i]->run(narrow(pass, i), in, out);
+      const auto start = Clock::now();
+      stages_[i].stage->run(narrow(pass, i), in, out);
+      if (pass.seconds) pass.seconds[stages_[i].kind] += std::chrono::duration<double>(Clock::now() - start).count();
       in = out;
     }
   }
 
   int height_, width_;  // 0 where any size will do
   int dim_, channels_, patch_height_, patch_width_, prefix_tokens_, bias_tokens_;
-  std::vector<std::unique_ptr<Stage>> stages_;
+  struct KindOfStage {
+    int kind;
+    std::unique_ptr<Stage> stage;
+  };
+  std::vector<KindOfStage> stages_;
   size_t last_attention_;
 };
 

@@ -2,6 +2,7 @@
 #include "core/fused_vit.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/model.h"
 #include "cpu/backend.h"
@@ -45,13 +46,14 @@ fv_dtype main_dtype(const fv_tensor* weights, int count) {
 
 }  // namespace
 
-fv_status fv_model_create(const char* text, const fv_tensor* tensors, int count, fv_model** model) {
+fv_status fv_model_create(const char* text, const fv_tensor* tensors, int count, fv_place place, fv_model** model) {
   return guarded([&] {
+    (void)place;
     Description description(text);
-    NamedWeights weights(description.take<std::string>("weights"), tensors, count);
     const Precision precision = parse_precision(description.take<std::string>("precision"));
+    NamedWeights weights(description.take<std::string>("weights"), tensors, count, weight_bits(precision));
     auto backend = cpu::make_backend(cpu::choose_kernels(precision, main_dtype(tensors, count),
-                                                         description.take<std::string>("isa", "")));
+                                                         description.take<std::string>("kernel", "")));
     const std::string op = description.take<std::string>("op");
     auto built = op == "encoder" ? make_encoder(description, weights, std::move(backend))
                                  : make_single_stage(op, description, weights, std::move(backend));
@@ -72,10 +74,28 @@ fv_status fv_model_run(const fv_model* model, const fv_call* call, float* output
   return guarded([&] { model->model->run(*call, output, workspace, workspace_bytes); });
 }
 
-fv_status fv_choose(const char* precision, fv_dtype weights, const char* isa, fv_choice* choice) {
+fv_status fv_choose(const char* precision, fv_dtype weights, int, int rank, fv_choice* choice) {
   return guarded([&] {
-    const cpu::Choice chosen = cpu::choose_kernels(parse_precision(precision), weights, isa);
-    *choice = {name_of(chosen.precision), chosen.kernels->name()};
+    const auto choices = cpu::rank_kernels(parse_precision(precision), weights);
+    *choice = {};
+    if (rank < static_cast<int>(choices.size())) *choice = {name_of(choices[rank].precision), choices[rank].kernels->name()};
+  });
+}
+
+fv_status fv_quantize(const char* precision, const fv_tensor* weight, fv_tensor* codes, fv_tensor* scales) {
+  return guarded([&] {
+    const int bits = weight_bits(parse_precision(precision));
+    if (bits == 0) refuse(precision, " is no quantised precision.");
+    const NamedWeights named("weight", weight, 1, bits);
+    if (!is_floating(weight->dtype)) refuse("Only floats can be quantised.");
+    Quantized quantized(bits, named.size("weight", 2, 0), named.size("weight", 2, 1));
+    if (codes->data) quantized.fill_from(*weight);
+    const auto write = [](fv_tensor* to, fv_dtype dtype, const Shape& shape, const auto& values) {
+      *to = make_tensor(to->data, dtype, shape);
+      if (to->data) std::memcpy(const_cast<void*>(to->data), values.data(), values.size() * sizeof values[0]);
+    };
+    write(codes, FV_INT8, quantized.codes_shape(), quantized.codes);
+    write(scales, quantized.scales_dtype(), quantized.scales_shape(), quantized.scales);
   });
 }
 

@@ -14,7 +14,7 @@ extern "C" {
 enum { FV_MAX_RANK = 9 };  // Paddle's limit
 
 typedef enum { FV_OK, FV_INVALID_ARGUMENT, FV_OUT_OF_MEMORY, FV_FAILED } fv_status;
-typedef enum { FV_FLOAT32, FV_FLOAT16, FV_BFLOAT16, FV_INT64 } fv_dtype;
+typedef enum { FV_FLOAT32, FV_FLOAT16, FV_BFLOAT16, FV_INT64, FV_INT8 } fv_dtype;
 
 // Row-major and contiguous. A rank of 0 means that an optional tensor is absent.
 typedef struct {
@@ -23,6 +23,15 @@ typedef struct {
   int rank;
   int64_t shape[FV_MAX_RANK];
 } fv_tensor;
+
+// Where tensors are and work runs.
+enum { FV_CPU = -1 };
+typedef struct {
+  int device;    // FV_CPU, or the number of a CUDA device
+  void* stream;  // a cudaStream_t
+} fv_place;
+
+enum { FV_EMBED, FV_QKV_ATTENTION, FV_FFN, FV_LAYER_NORM, FV_STAGE_KINDS };
 
 // The tokens that the encoder returns for each image.
 typedef struct {
@@ -35,7 +44,9 @@ typedef struct {
   fv_tensor input;      // encoder: [batch, channels, height, width]; single stages: [..., dim]
   fv_tensor positions;  // encoder: [1, tokens, dim]. Never packed, so it can follow the image size.
   fv_readout readout;   // encoder only
-  int threads;
+  int threads;          // CPU only
+  void* stream;         // CUDA only
+  double* stage_seconds;  // CPU encoder only: null, or FV_STAGE_KINDS totals to add the time to
 } fv_call;
 
 typedef struct {
@@ -48,9 +59,8 @@ typedef struct {
 typedef struct fv_model fv_model;
 
 // `description` is "key=value" fields joined by spaces; docs/design.md lists them. The model keeps
-// no pointer to `weights`.
-FV_API fv_status fv_model_create(const char* description, const fv_tensor* weights, int count,
-                                 fv_model** model);
+// no pointer to `weights`. They, and the tensors and workspace of every call, are at `place`.
+FV_API fv_status fv_model_create(const char* description, const fv_tensor* weights, int count, fv_place place, fv_model** model);
 FV_API void fv_model_destroy(fv_model* model);
 FV_API fv_status fv_model_plan(const fv_model* model, const fv_call* call, fv_plan* plan);
 FV_API fv_status fv_model_run(const fv_model* model, const fv_call* call, float* output,
@@ -61,9 +71,13 @@ typedef struct {
   const char* kernel;
 } fv_choice;
 
-// What fv_model_create picks for weights of this type. `isa` may be empty, or caps the CPU tier.
-FV_API fv_status fv_choose(const char* precision, fv_dtype weights, const char* isa,
-                           fv_choice* choice);
+// What fv_model_create can run for weights of this type, best first. `kernel` is null past the last.
+FV_API fv_status fv_choose(const char* precision, fv_dtype weights, int device, int rank, fv_choice* choice);
+
+// A weight of [inputs, outputs] in host memory, as a quantised precision stores it. Sets the dtype
+// and shape of `codes` and `scales`, and fills them if their data is not null.
+FV_API fv_status fv_quantize(const char* precision, const fv_tensor* weight, fv_tensor* codes, fv_tensor* scales);
+
 FV_API fv_status fv_dtype_named(const char* name, fv_dtype* dtype);
 FV_API fv_status fv_isa(const char** name);
 

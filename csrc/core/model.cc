@@ -21,6 +21,8 @@ Model::Batch Model::divide(const fv_call& call) const {
   if (call.threads < 1) refuse("threads must be at least 1, but is ", call.threads, ".");
   Batch batch = check(call);
   batch.pass.threads = call.threads;
+  batch.pass.stream = call.stream;
+  batch.pass.seconds = call.stage_seconds;
   const size_t budget = backend_->pass_bytes(call.threads);
   int64_t fits = 1;
   int64_t too_many = std::min<int64_t>(batch.items, kMaxPassRows / batch.pass.tokens) + 1;

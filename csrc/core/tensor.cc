@@ -1,5 +1,6 @@
 #include "core/tensor.h"
 
+#include <algorithm>
 #include <cstring>
 #include <functional>
 #include <numeric>
@@ -25,10 +26,16 @@ float widen_float16(uint16_t bits) {
   return bits & 0x8000 ? -value : value;
 }
 
-constexpr const char* kTypeNames[] = {"float32", "float16", "bfloat16", "int64"};
-constexpr size_t kTypeBytes[] = {4, 2, 2, 8};
+constexpr const char* kTypeNames[] = {"float32", "float16", "bfloat16", "int64", "int8"};
+constexpr size_t kTypeBytes[] = {4, 2, 2, 8, 1};
 
 }  // namespace
+
+fv_tensor make_tensor(const void* data, fv_dtype dtype, const Shape& shape) {
+  fv_tensor tensor{data, dtype, static_cast<int>(shape.size()), {}};
+  std::copy(shape.begin(), shape.end(), tensor.shape);
+  return tensor;
+}
 
 Shape shape_of(const fv_tensor& tensor) { return {tensor.shape, tensor.shape + tensor.rank}; }
 

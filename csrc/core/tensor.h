@@ -10,6 +10,7 @@ namespace fused_vit {
 
 using Shape = std::vector<int64_t>;
 
+fv_tensor make_tensor(const void* data, fv_dtype dtype, const Shape& shape);
 Shape shape_of(const fv_tensor& tensor);
 std::string to_string(const Shape& shape);
 int64_t element_count(const fv_tensor& tensor);

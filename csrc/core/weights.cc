@@ -1,6 +1,7 @@
 #include "core/weights.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/error.h"
 
@@ -22,7 +23,7 @@ void Linear::read(int input, int first, int count, float* out) const {
 }
 
 NamedWeights::NamedWeights(const std::string& comma_separated_names, const fv_tensor* tensors,
-                           int count) {
+int count, int bits) : bits_(bits) {
   std::istringstream names(comma_separated_names);
   int named = 0;
   for (std::string name; std::getline(names, name, ','); ++named) {
@@ -51,14 +52,14 @@ void NamedWeights::check_all_taken() const {
   if (!tensors_.empty()) refuse("The weight ", tensors_.begin()->first, " has no place in a ViT.");
 }
 
-fv_tensor NamedWeights::take(const std::string& name, const Shape& shape, bool floating) {
+fv_tensor NamedWeights::take(const std::string& name, const Shape& shape, std::optional<fv_dtype> dtype) {
   const fv_tensor tensor = peek(name);
   if (shape_of(tensor) != shape) {
     refuse(name, " must have shape ", to_string(shape), ", but has ", to_string(shape_of(tensor)),
            ".");
   }
-  if (floating ? !is_floating(tensor.dtype) : tensor.dtype != FV_INT64) {
-    refuse(name, " must be ", floating ? "float32, float16 or bfloat16" : "int64", ", but is ",
+  if (dtype ? tensor.dtype != *dtype : !is_floating(tensor.dtype)) {
+    refuse(name, " must be ", dtype ? name_of(*dtype) : "float32, float16 or bfloat16", ", but is ",
            name_of(tensor.dtype), ".");
   }
   tensors_.erase(name);
@@ -74,14 +75,34 @@ std::optional<Norm> NamedWeights::take_norm(const std::string& layer, int dim, f
   return Norm{take_vector(layer + ".weight", dim, 1), take_vector(layer + ".bias", dim, 0), epsilon};
 }
 
+Quantized NamedWeights::take_quantized(const std::string& layer, int inputs, int outputs) {
+  Quantized quantized(bits_, inputs, outputs);
+  if (!has(layer + ".weight_scale")) {
+    quantized.fill_from(take(layer + ".weight", {inputs, outputs}));
+    return quantized;
+  }
+  const fv_tensor codes = take(layer + ".weight", quantized.codes_shape(), FV_INT8);
+  const fv_tensor scales = take(layer + ".weight_scale", quantized.scales_shape(), quantized.scales_dtype());
+  quantized.codes.resize(element_count(codes));
+  quantized.scales.resize(element_count(scales) * element_bytes(scales.dtype) / sizeof(uint32_t));
+  std::memcpy(quantized.codes.data(), codes.data, quantized.codes.size());
+  std::memcpy(quantized.scales.data(), scales.data, quantized.scales.size() * sizeof(uint32_t));
+  return quantized;
+}
+
 Linear NamedWeights::take_linear(const std::string& layer, const Shape& shape,
                                  const std::string& layer_scale) {
-  Linear linear;
-  linear.weight = take(layer + ".weight", shape);
-  linear.outputs = static_cast<int>(shape.size() == 2 ? shape[1] : shape[0]);
-  const int64_t inputs = element_count(linear.weight) / linear.outputs;
+  const bool convolution = shape.size() == 4;  // the patch embedding, which is never quantised
+  const int64_t inputs = convolution ? shape[1] * shape[2] * shape[3] : shape[0];
   if (inputs > kMaxSide) refuse(layer, " has ", inputs, " inputs; the limit is ", kMaxSide, ".");
+  Linear linear{};
   linear.inputs = static_cast<int>(inputs);
+  linear.outputs = static_cast<int>(shape[convolution ? 0 : 1]);
+  if (bits_ != 0 && !convolution) {
+    linear.quantized = take_quantized(layer, linear.inputs, linear.outputs);
+  } else {
+    linear.weight = take(layer + ".weight", shape);
+  }
   linear.scale = take_vector(layer_scale, linear.outputs, 1);
   linear.bias = take_vector(layer + ".bias", linear.outputs, 0);
   for (int i = 0; i < linear.outputs; ++i) linear.bias[i] *= linear.scale[i];
@@ -109,7 +130,7 @@ std::vector<float> NamedWeights::take_score_bias(const std::string& layer, int h
   const int distances = size(table_name, 2, 0);
   if (bias_tokens_ == 0) bias_tokens_ = size(index_name, 2, 0);
   const std::vector<float> table = read_floats(take(table_name, {distances, heads}));
-  const fv_tensor index = take(index_name, {bias_tokens_, bias_tokens_}, false);
+  const fv_tensor index = take(index_name, {bias_tokens_, bias_tokens_}, FV_INT64);
 
   const int64_t pairs = element_count(index);
   std::vector<float> bias(heads * pairs);

@@ -12,7 +12,8 @@ namespace fused_vit {
 // Each tensor is taken once, so that none is left unused without an error.
 class NamedWeights {
  public:
-  NamedWeights(const std::string& comma_separated_names, const fv_tensor* tensors, int count);
+  // `bits` is what the blocks' weights are quantised to, if they aren't yet, or 0.
+  NamedWeights(const std::string& comma_separated_names, const fv_tensor* tensors, int count, int bits);
 
   bool has(const std::string& name) const { return tensors_.count(name) != 0; }
   const fv_tensor& peek(const std::string& name) const;
@@ -31,7 +32,8 @@ class NamedWeights {
   int bias_tokens() const { return bias_tokens_; }
 
  private:
-  fv_tensor take(const std::string& name, const Shape& shape, bool floating = true);
+  fv_tensor take(const std::string& name, const Shape& shape, std::optional<fv_dtype> dtype = {});
+  Quantized take_quantized(const std::string& layer, int inputs, int outputs);
   std::vector<float> take_vector(const std::string& name, int size, float if_absent);
   Linear take_linear(const std::string& layer, const Shape& shape,
                      const std::string& layer_scale = "");
@@ -40,6 +42,7 @@ class NamedWeights {
   std::map<std::string, fv_tensor> tensors_;
   std::vector<float> shared_score_bias_;  // added in every block
   int bias_tokens_ = 0;
+  int bits_;
 };
 
 }  // namespace fused_vit

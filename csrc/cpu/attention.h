@@ -6,7 +6,7 @@
 
 #include "cpu/activation.h"
 #include "cpu/kernels.h"
-#include "cpu/operands.h"
+#include "cpu/row_writer.h"
 #include "cpu/thread_pool.h"
 
 namespace fused_vit::cpu::FUSED_VIT_TIER {
@@ -14,13 +14,14 @@ namespace fused_vit::cpu::FUSED_VIT_TIER {
 // OutEngine is the one that runs the output projection.
 template <class OutEngine>
 class Attention {
-  using Engine = typename OutEngine::AttentionEngine;
+  using Engine = std::decay_t<decltype(std::declval<OutEngine>().for_attention())>;
+  using Output = RowWriter<OutEngine>;
   using Element = typename Engine::Element;
   static constexpr int kQueries = round_up(12, Engine::kTileRows);
   static constexpr int kKeys = 288;  // takes 257 tokens in one chunk, and divides by every tile
 
  public:
-  static int head_stride(int head_size) { return round_up(head_size, kLanes); }
+  static int head_stride(int head_size) { return Output::kRotates ? head_size : round_up(head_size, kLanes); }
 
   // [which head is packed][its keys][its values]
   static size_t thread_bytes(int keys, int head_size) {
@@ -30,7 +31,7 @@ class Attention {
   }
 
   // Neighbouring pieces share a head, so a thread packs each head that it works on about once.
-  static void run(const OutEngine& engine, const AttentionInput& in, const Operand& out,
+  static void run(const OutEngine& engine, const AttentionInput& in, const Output& out,
                   void* scratch, int threads) {
     const auto scratch_of = [&](int thread) {
       return static_cast<char*>(scratch) + thread * thread_bytes(in.keys, in.head_size);
@@ -48,14 +49,14 @@ class Attention {
         attention.pack_values();
         packed_head(thread) = head;
       }
-      attention.attend(piece % blocks * kQueries, Left<OutEngine>(out.data, out.depth));
+      attention.attend(piece % blocks * kQueries, out);
     });
+    out.finish_all(threads);
   }
 
  private:
   Attention(const OutEngine& engine, const AttentionInput& in, int head_in_batch, char* packed)
-      : out_engine_(engine),
-        engine_(engine.for_attention()),
+      : engine_(engine.for_attention()),
         in_(in),
         image_(head_in_batch / in.heads),
         head_(head_in_batch % in.heads),
@@ -103,7 +104,7 @@ class Attention {
     }
   }
 
-  void attend(int first_query, const Left<OutEngine>& out) const {
+  void attend(int first_query, const Output& out) const {
     const int rows = std::min(kQueries, in_.queries - first_query);
     const int64_t first_row = image_ * in_.queries + first_query;
     alignas(kCacheLine) Element query_memory[Left<Engine>::elements(kQueries, kMaxHeadSize)];
@@ -190,19 +191,13 @@ class Attention {
     return total;
   }
 
-  FUSED_VIT_INLINE void store_head(const float* mixed, Vec factor, const Left<OutEngine>& out,
+  FUSED_VIT_INLINE void store_head(const float* mixed, Vec factor, const Output& out,
                                    int row) const {
     const int stride = head_stride(in_.head_size), start = head_ * stride;
-    for (int c = 0; c < stride; c += kLanes) {
-      out_engine_.store_left(out.at(row, start + c), load(mixed + c) * factor);
-    }
-    if (head_ + 1 < in_.heads) return;
-    for (int k = start + stride; k < out.padded_depth(); k += kLanes) {
-      out_engine_.store_left(out.at(row, k), Vec{});
-    }
+    for (int c = 0; c < stride; c += kLanes) out.store(row, start + c, load(mixed + c) * factor, stride - c);
+    if (head_ + 1 == in_.heads) out.pad_from(row, start + stride);
   }
 
-  OutEngine out_engine_;
   Engine engine_;
   AttentionInput in_;
   int64_t image_;

@@ -238,10 +238,10 @@ class LayerNorm : public Stage {
 
 class CpuBackend : public Backend {
  public:
-  explicit CpuBackend(const Kernels& kernels) : kernels_(kernels) {}
+  explicit CpuBackend(const Choice& choice) : kernels_(*choice.kernels), embedding_kernels_(embedding_kernels(choice)) {}
 
   std::unique_ptr<Stage> embed(const EmbedWeights& weights) const override {
-    return std::make_unique<Embed>(kernels_, weights);
+    return std::make_unique<Embed>(embedding_kernels_, weights);
   }
   std::unique_ptr<Stage> qkv_attention(const AttentionWeights& weights) const override {
     return std::make_unique<QkvAttention>(kernels_, weights);
@@ -261,12 +261,13 @@ class CpuBackend : public Backend {
 
  private:
   const Kernels& kernels_;
+  const Kernels& embedding_kernels_;
 };
 
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const Choice& choice) {
-  return std::make_unique<CpuBackend>(*choice.kernels);
+  return std::make_unique<CpuBackend>(choice);
 }
 
 }  // namespace fused_vit::cpu

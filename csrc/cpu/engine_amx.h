@@ -1,9 +1,9 @@
-// bfloat16 products on Intel's tile unit. With two planes each value is split into high and low
-// parts, and three of the four cross products give about 16 bits.
+// Products on Intel's tile unit. With two planes of bfloat16, three of the four cross products give
+// about 16 bits.
 #pragma once
 
-#include "cpu/amx_instructions.h"
-#include "cpu/operands.h"
+#include "cpu/engine_bf16.h"
+#include "cpu/engine_int8.h"
 
 namespace fused_vit::cpu::FUSED_VIT_TIER {
 
@@ -23,37 +23,22 @@ class TileSession {
       1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
 };
 
-template <int Planes>
-struct AmxEngine {
-  using Element = uint16_t;
+template <class ElementType>
+struct AmxShape : EngineDefaults {
+  using Element = ElementType;
   static constexpr int kTileRows = 32, kTileCols = 32, kStripRows = 16;
-  static constexpr int kGroup = 32, kPlanes = Planes;
-  static constexpr bool kRunsBesideVectors = true, kPaired = false;
+  static constexpr bool kRunsBesideVectors = true;
   using Session = TileSession;
+};
 
-  using AttentionEngine = AmxEngine;
-  const AmxEngine& for_attention() const { return *this; }
-
-  FUSED_VIT_INLINE void store_left(Element* at, Vec v) const {
-    for (int plane = 0; plane < Planes; ++plane) {
-      const Halves part = split_off(v);
-      std::memcpy(at + plane * kTileElements, &part, sizeof part);
-    }
-  }
-
-  // A group is [planes][2 tiles][16 pairs of k][16 columns][even k, odd k].
-  FUSED_VIT_INLINE void store_right(Element* group, int k, int column, Vec even, Vec odd) const {
-    Element* at = group + column / 16 * kTileElements + k / 2 * kGroup;
-    for (int plane = 0; plane < Planes; ++plane) {
-      const Bits pairs = zero_extend(split_off(even)) | zero_extend(split_off(odd)) << 16;
-      std::memcpy(at + plane * 2 * kTileElements, &pairs, sizeof pairs);
-    }
-  }
+template <class Format>
+struct TileProducts : Format {
+  using Element = typename Format::Element;
 
   // The tile unit runs on its own, so chore() gets the vector units once in each group.
   template <class Chore>
   static FUSED_VIT_INLINE void multiply(const Tile<Element>& tile, Chore&& chore) {
-    if (tile.rows > kStripRows) return multiply_strips<true>(tile, chore);
+    if (tile.rows > Format::kStripRows) return multiply_strips<true>(tile, chore);
     multiply_strips<false>(tile, chore);
   }
 
@@ -62,14 +47,13 @@ struct AmxEngine {
   }
 
  private:
-  static constexpr int kTileElements = 16 * 32, kRowBytes = 64;
+  static constexpr int kRowBytes = 64, kTileElements = 16 * kRowBytes / sizeof(Element);
   enum { kSums00, kSums01, kSums10, kSums11, kLeft0, kLeft1, kRight0, kRight1 };
 
-  // Returns x as bfloat16, and leaves in x what that misses.
-  static FUSED_VIT_INLINE Halves split_off(Vec& x) {
-    const Halves part = narrow_to_bf16(x);
-    x -= bit_cast<Vec>(zero_extend(part) << 16);
-    return part;
+  template <int Sums, int Left, int Right>
+  static FUSED_VIT_INLINE void tile_dot() {
+    if constexpr (sizeof(Element) == 1) return tile_dot_bytes<Sums, Left, Right>();
+    tile_dot_bf16<Sums, Left, Right>();
   }
 
   // Tiles are not renamed, so each load comes as late as it can, well after the tile's last use.
@@ -77,14 +61,14 @@ struct AmxEngine {
   static FUSED_VIT_INLINE void add_product(const Element* left, size_t strip_stride,
                                            const Element* right) {
     if constexpr (LoadLeft) tile_stream<kLeft0>(left, kRowBytes);
-    if constexpr (LoadRight) tile_load<kRight0>(right, kRowBytes);
-    tile_dot_bf16<kSums00, kLeft0, kRight0>();
-    if constexpr (LoadRight) tile_load<kRight1>(right + kTileElements, kRowBytes);
-    tile_dot_bf16<kSums01, kLeft0, kRight1>();
+    if constexpr (LoadRight) tile_load<kRight0>(right, 2 * kRowBytes);
+    tile_dot<kSums00, kLeft0, kRight0>();
+    if constexpr (LoadRight) tile_load<kRight1>(right + Format::kGroup, 2 * kRowBytes);
+    tile_dot<kSums01, kLeft0, kRight1>();
     if constexpr (BothStrips) {
       if constexpr (LoadLeft) tile_stream<kLeft1>(left + strip_stride, kRowBytes);
-      tile_dot_bf16<kSums10, kLeft1, kRight0>();
-      tile_dot_bf16<kSums11, kLeft1, kRight1>();
+      tile_dot<kSums10, kLeft1, kRight0>();
+      tile_dot<kSums11, kLeft1, kRight1>();
     }
   }
 
@@ -107,7 +91,7 @@ struct AmxEngine {
     const Element* left = tile.left;
     const Element* right = tile.right;
     for (int group = tile.groups; group > 0; --group) {
-      if constexpr (Planes == 1) {
+      if constexpr (Format::kPlanes == 1) {
         add_product<BothStrips, true, true>(left, tile.strip_stride, right);
       } else {  // low * high, high * high, high * low: each keeps one side of the one before
         add_product<BothStrips, true, true>(left + kTileElements, tile.strip_stride, right);
@@ -115,12 +99,19 @@ struct AmxEngine {
         add_product<BothStrips, false, true>(left, tile.strip_stride, right + 2 * kTileElements);
       }
       chore();
-      left += Planes * kTileElements;
-      right += Planes * 2 * kTileElements;
+      left += Format::kPlanes * kTileElements;
+      right += Format::kPlanes * 2 * kTileElements;
     }
     for_each_sums<BothStrips>(tile,
                               [&](auto sums, float* at) { tile_store<sums.value>(at, sums_bytes); });
   }
 };
+
+template <int Planes>
+struct AmxEngine : TileProducts<Bf16Format<AmxShape<uint16_t>, Planes>> {
+  const AmxEngine& for_attention() const { return *this; }
+};
+
+using AmxInt8Engine = TileProducts<Int8Format<AmxShape<uint8_t>, AmxEngine<1>>>;
 
 }  // namespace fused_vit::cpu::FUSED_VIT_TIER

@@ -5,58 +5,12 @@
 
 #include "cpu/activation.h"
 #include "cpu/kernels.h"
-#include "cpu/operands.h"
+#include "cpu/panels.h"
+#include "cpu/row_writer.h"
 #include "cpu/processor.h"
 #include "cpu/thread_pool.h"
 
 namespace fused_vit::cpu::FUSED_VIT_TIER {
-
-// A packed linear layer: three floats for each padded column, then the panels.
-template <class Engine>
-struct Weights {
-  Weights(const void* memory, int inputs, int outputs)
-      : scale(static_cast<float*>(const_cast<void*>(memory))),
-        bias(scale + padded(outputs)),
-        excess(bias + padded(outputs)),
-        panels(excess + padded(outputs), inputs) {}
-
-  static int padded(int outputs) { return round_up(outputs, std::max(Engine::kTileCols, 16)); }
-  static size_t bytes(int inputs, int outputs) {
-    return 3 * sizeof(float) * padded(outputs) + Right<Engine>::bytes(inputs, outputs);
-  }
-
-  float* scale;
-  float* bias;
-  float* excess;  // paired engine only
-  Right<Engine> panels;
-};
-
-template <class Engine>
-void pack(const Engine& engine, const LinearReader& linear, void* packed, int threads) {
-  constexpr int kColumns = 128;  // read at a time: a few cache lines from each row
-  const Weights<Engine> weights(packed, linear.inputs, linear.outputs);
-  const int depth = weights.panels.padded_depth();
-  parallel_for(threads, ceil_div(linear.outputs, kColumns), [&](int piece, int) {
-    const int first = piece * kColumns;
-    const int count = std::min(kColumns, round_up(linear.outputs, Engine::kTileCols) - first);
-    for (int k = 0; k < depth; k += 2) {
-      float even[kColumns], odd[kColumns];
-      linear.read(linear.context, k, first, count, even);
-      linear.read(linear.context, k + 1, first, count, odd);
-      for (int j = 0; j < count; j += kLanes) {
-        weights.panels.store(engine, k, first + j, load(even + j), load(odd + j));
-      }
-    }
-    for (int column = first; column < first + count; column += kLanes) {
-      store(weights.scale + column, load(linear.scale + column, linear.outputs - column));
-      store(weights.bias + column, load(linear.bias + column, linear.outputs - column));
-      if constexpr (Engine::kPaired) {
-        Engine::balance_columns(weights.panels.group(column, 0) + column % Engine::kTileCols, depth,
-                                weights.scale + column, weights.excess + column);
-      }
-    }
-  });
-}
 
 // Epilogues take the finished values of kLanes columns of a row.
 struct StoreRows {
@@ -79,12 +33,11 @@ struct StoreOperand {
   FUSED_VIT_INLINE void prefetch(int, int) const {}
 
   FUSED_VIT_INLINE void operator()(int row, int column, Vec value) const {
-    if (Engine::kTileCols > Engine::kGroup && column >= out.padded_depth()) return;
-    engine.store_left(out.at(row, column), Activate(value));
+    if (Engine::kTileCols > Engine::kGroup && column >= out.left.padded_depth()) return;
+    out.store(row, column, Activate(value));
   }
 
-  Engine engine;
-  Left<Engine> out;
+  RowWriter<Engine> out;
 };
 
 // Brings a run of memory into L2 in equal steps.
@@ -110,22 +63,12 @@ class Gemm {
  public:
   using Element = typename Engine::Element;
 
-  // The paired engine keeps two floats for each row behind the operand.
-  static size_t operand_bytes(int rows, int depth) {
-    return Left<Engine>::elements(rows, depth) * sizeof(Element) +
-           (Engine::kPaired ? rows * sizeof(RowTerms) : 0);
-  }
-
-  Gemm(const Operand& in, const PackedLinear& linear)
-      : rows_(in.rows),
-        left_(in.data, in.depth),
-        row_terms_(reinterpret_cast<RowTerms*>(left_.data + left_.elements(in.rows, in.depth))),
-        weights_(linear.data, linear.inputs, linear.outputs) {}
+  Gemm(const Engine& engine, const Operand& in, const PackedLinear& linear)
+      : engine_(engine), rows_(in.rows), left_(RowWriter<Engine>(engine, in).left), row_terms_(RowWriter<Engine>(engine, in).terms), weights_(linear) {}
 
   // A piece is one panel of weights times one block of rows. Neighbouring pieces share the rows.
   template <class Epilogue>
   void run(int first_column, int last_column, const Epilogue& epilogue, int threads) const {
-    if constexpr (Engine::kPaired) balance_rows(threads);
     const int first_panel = first_column / Engine::kTileCols;
     const int panels = ceil_div(last_column, Engine::kTileCols) - first_panel;
     const int tiles = ceil_div(rows_, Engine::kTileRows);
@@ -160,15 +103,6 @@ class Gemm {
     int row_tiles() const { return ceil_div(last_row - first_row, kRows); }
   };
 
-  void balance_rows(int threads) const {
-    constexpr int kRows = 2 * Engine::kStripRows;
-    parallel_for(threads, ceil_div(rows_, kRows), [&](int piece, int) {
-      for (int row = piece * kRows; row < std::min(rows_, (piece + 1) * kRows); ++row) {
-        row_terms_[row] = Engine::balance_row(left_, row);
-      }
-    });
-  }
-
   // Tall blocks use each weight more often. They are cut down to keep every thread busy and, for
   // an engine that outruns the L3 cache, to fit half of L2.
   int count_row_blocks(int tiles, int panels, int threads) const {
@@ -182,36 +116,37 @@ class Gemm {
     return std::min(tiles, std::max(ceil_div(tiles, most_tiles), for_threads));
   }
 
-  Tile<Element> tile_at(int row, int last_row, int column, int group, int groups, float* sums) const {
-    const int k = group * Engine::kGroup;
-    return {left_.at(row, k), left_.strip_stride(), weights_.panels.group(column, k), groups,
-            std::min(kRows, last_row - row), sums, kCols, group > 0};
-  }
-
-  static size_t panel_bytes(int groups) {
-    return sizeof(Element) * Right<Engine>::kGroupElements * groups;
+  Tile<Element> tile_at(int row, int last_row, int k, int depth, const Element* right, float* sums) const {
+    return {left_.at(row, k), left_.strip_stride(), right, depth / Engine::kGroup, std::min(kRows, last_row - row), sums, kCols, k > 0};
   }
 
   // The depth goes in slices: a panel's slice stays in L1 for all rows, and the rows' slice in L2
   // for all panels. Both loops take their arguments as copies, which stores can't alias.
   template <class Epilogue>
   static void multiply_in_slices(const Gemm gemm, const Block block, const Epilogue epilogue) {
+    constexpr int kSliceBytes = 16 << 10, kDepth = Panels<Engine>::kBlockDepth;
+    constexpr int kSliceBlocks = kSliceBytes / (kDepth * kCols * sizeof(Element));
     alignas(kCacheLine) float all_sums[kMaxPanels * kMaxBlockTiles * kRows * kCols];
-    const int depth_groups = gemm.left_.groups;
-    const int slice_groups = ceil_div(depth_groups, ceil_div(depth_groups, Engine::kSliceGroups));
-    for (int group = 0; group < depth_groups; group += slice_groups) {
-      const int groups = std::min(slice_groups, depth_groups - group);
-      const bool last_slice = group + groups == depth_groups;
+    alignas(kCacheLine) Element widened[Engine::kWidensWeights ? kSliceBytes / sizeof(Element) : 1];
+    [[maybe_unused]] const typename Engine::Session session;
+    const int blocks = gemm.weights_.blocks, slice = ceil_div(blocks, ceil_div(blocks, kSliceBlocks));
+    for (int first = 0; first < blocks; first += slice) {
+      const int count = std::min(slice, blocks - first);
+      const bool last_slice = first + count == blocks;
       float* sums = all_sums;
       for (int column = block.first_column; column < block.last_column; column += kCols) {
         // After the last slice comes the next panel, which is likely this thread's too.
         const bool wraps = column + kCols == block.last_column;
         const int next_column = wraps && !last_slice ? block.first_column : column + kCols;
-        const int next_group = !wraps ? group : last_slice ? 0 : group + groups;
-        Prefetcher ahead(gemm.weights_.panels.group(next_column, next_group * Engine::kGroup),
-                         panel_bytes(slice_groups), block.row_tiles());
+        const int next_first = !wraps ? first : last_slice ? 0 : first + count;
+        Prefetcher ahead(gemm.weights_.at(next_column, next_first), slice * Panels<Engine>::kBlockBytes, block.row_tiles());
+        const Element* right = gemm.weights_.at(column, first);
+        if constexpr (Engine::kWidensWeights) {
+          gemm.weights_.widen(gemm.engine_, column, first, count, widened);
+          right = widened;
+        }
         for (int row = block.first_row; row < block.last_row; row += kRows, sums += kRows * kCols) {
-          const Tile<Element> tile = gemm.tile_at(row, block.last_row, column, group, groups, sums);
+          const Tile<Element> tile = gemm.tile_at(row, block.last_row, first * kDepth, count * kDepth, right, sums);
           const int finished_rows = last_slice ? tile.rows : 0;
           ahead.step();
           for (int i = 0; i < finished_rows; ++i) epilogue.prefetch(row + i, column);
@@ -243,10 +178,10 @@ class Gemm {
     const typename Engine::Session session;
     const int groups = gemm.left_.groups, rows_per_group = ceil_div(kRows, groups);
     for (int column = block.first_column; column < block.last_column; column += kCols) {
-      Prefetcher ahead(gemm.weights_.panels.group(column + kCols, 0), panel_bytes(groups),
+      Prefetcher ahead(gemm.weights_.at(column + kCols, 0), groups * Panels<Engine>::kBlockBytes,
                        block.row_tiles() * groups);
       for (int row = block.first_row; row < block.last_row; row += kRows, turn ^= 1) {
-        const Tile<Element> tile = gemm.tile_at(row, block.last_row, column, 0, groups, both_sums[turn]);
+        const Tile<Element> tile = gemm.tile_at(row, block.last_row, 0, gemm.left_.padded_depth(), gemm.weights_.at(column, 0), both_sums[turn]);
         Engine::multiply(tile, [&]() __attribute__((always_inline)) {
           ahead.step();
           finish_rows(rows_per_group);
@@ -266,15 +201,18 @@ class Gemm {
       Vec sum = load(sums + j);
       if constexpr (Engine::kPaired) {
         sum = (sum - row_terms_[row].excess - load(weights_.excess + column)) * row_terms_[row].scale;
+      } else if constexpr (kInteger<Engine>) {
+        sum = to_floats(bit_cast<Ints>(bit_cast<Bits>(sum) - bit_cast<Bits>(load(weights_.excess + column)))) * row_terms_[row].scale;
       }
       epilogue(row, column, sum * load(weights_.scale + column) + load(weights_.bias + column));
     }
   }
 
+  Engine engine_;
   int rows_;
   Left<Engine> left_;
   RowTerms* row_terms_;
-  Weights<Engine> weights_;
+  Panels<Engine> weights_;
 };
 
 }  // namespace fused_vit::cpu::FUSED_VIT_TIER

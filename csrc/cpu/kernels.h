@@ -29,7 +29,7 @@ struct Operand {
 };
 
 struct PackedLinear {
-  const void* data;
+  void* data;
   int inputs, outputs;
 };
 
@@ -40,6 +40,8 @@ struct LinearReader {
   const float* scale;
   const float* bias;
   int inputs, outputs;
+  const int8_t* codes;  // for quantised kernels, in the place of read(): see Quantized
+  const uint32_t* code_scales;
 };
 
 // out[:, first:last] = product (+ residual). A few neighbouring columns may be written as well.
@@ -66,6 +68,7 @@ class Kernels {
 
   virtual size_t operand_bytes(int rows, int depth) const = 0;
   virtual size_t packed_bytes(int inputs, int outputs) const = 0;
+  // `packed` starts as zeros.
   virtual void pack(const LinearReader& linear, void* packed, int threads) const = 0;
 
   virtual void layer_norm(const RowSource& in, const NormView& norm, const Operand& out,
@@ -74,7 +77,6 @@ class Kernels {
   virtual void layer_norm(const RowSource& in, const NormView& norm, bool mean, float* out,
                           int threads) const = 0;
 
-  // Both may change `in`, so an operand serves one product only.
   virtual void gemm(const Operand& in, const PackedLinear& linear, const RowTarget& out,
                     int threads) const = 0;
   virtual void gemm(const Operand& in, const PackedLinear& linear, Activation activation,
@@ -91,6 +93,11 @@ class Kernels {
 
  protected:
   ~Kernels() = default;
+};
+
+// What one tier can run for a precision on this processor, best first. The rest are null.
+struct Offers {
+  const Kernels* kernels[2];
 };
 
 }  // namespace fused_vit::cpu

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cpu/kernels.h"
-#include "cpu/operands.h"
+#include "cpu/row_writer.h"
 #include "cpu/thread_pool.h"
 
 namespace fused_vit::cpu::FUSED_VIT_TIER {
@@ -40,33 +40,32 @@ FUSED_VIT_INLINE void normalize_row(const float* row, int width, const NormView 
   }
 }
 
-// body(index among the chosen rows, that row)
+// body(index among the chosen rows, that row, index of the first row of its piece)
 template <class Body>
 void for_each_row(const RowSource& in, int threads, const Body& body) {
   const int rows = in.images * in.count;
   const int piece_rows = ceil_div(8192, in.width);  // about a microsecond
   parallel_for(threads, ceil_div(rows, piece_rows), [&](int piece, int) {
     for (int row = piece * piece_rows; row < std::min(rows, (piece + 1) * piece_rows); ++row) {
-      body(row, in.data + (int64_t{row / in.count} * in.stride + row % in.count) * in.width);
+      body(row, in.data + (int64_t{row / in.count} * in.stride + row % in.count) * in.width, piece * piece_rows);
     }
   });
 }
 
 template <class Engine>
-void layer_norm(const Engine& shared_engine, const RowSource& in, const NormView& norm,
-                const Operand& out, int threads) {
-  for_each_row(in, threads, [&](int row, const float* values) {
-    const Engine engine = shared_engine;
-    const Left<Engine> left(out.data, out.depth);
-    normalize_row(values, in.width, norm, [&](int k, Vec v) { engine.store_left(left.at(row, k), v); });
-    for (int k = round_up(in.width, kLanes); k < left.padded_depth(); k += kLanes) {
-      engine.store_left(left.at(row, k), Vec{});
-    }
+void layer_norm(const RowSource& in, const NormView& norm, const RowWriter<Engine>& shared, int threads) {
+  for_each_row(in, threads, [&](int row, const float* values, int first_row) {
+    const RowWriter<Engine> out = shared;
+    const int slot = out.kRotates ? first_row : row;
+    normalize_row(values, in.width, norm, [&](int k, Vec v) { out.store(slot, k, v); });
+    out.pad_from(slot, round_up(in.width, kLanes));
+    if constexpr (RowWriter<Engine>::kRotates) return out.finish_rotated(slot, row);
+    out.finish(row);
   });
 }
 
 inline void layer_norm(const RowSource& in, const NormView& norm, float* out, int threads) {
-  for_each_row(in, threads, [&](int64_t row, const float* values) {
+  for_each_row(in, threads, [&](int64_t row, const float* values, int) {
     const int width = in.width;
     float* const to = out + row * width;
     normalize_row(values, width, norm, [&](int k, Vec v) { store(to + k, v, width - k); });

@@ -11,6 +11,24 @@ namespace fused_vit::cpu::FUSED_VIT_TIER {
 
 constexpr int kCacheLine = 64;
 
+// What an engine has unless it says otherwise.
+struct EngineDefaults {
+  static constexpr int kPlanes = 1;
+  static constexpr int kWeightBits = 0;  // if quantised; then both operands are rotated
+  static constexpr bool kWidensWeights = false, kPaired = false, kRunsBesideVectors = false;
+  struct Session {};  // held while multiplying
+};
+
+// Quantised weights, widened to Base's type a slice at a time.
+template <class Base, int Bits>
+struct WeightOnly : Base {
+  static constexpr int kWeightBits = Bits;
+  static constexpr bool kWidensWeights = true, kRunsBesideVectors = false;
+};
+
+template <class Engine>
+constexpr bool kInteger = Engine::kWeightBits != 0 && !Engine::kWidensWeights;
+
 // Activations: [strips][groups][planes][kStripRows][kGroup], so a tile reads straight runs. The
 // depth is padded with zeros. Padding rows may hold anything: they only reach padding results.
 template <class Engine>
@@ -38,7 +56,8 @@ struct Left {
   int groups;
 };
 
-// Weights, keys and values: [panels of kTileCols][groups][the engine's own order], zero-padded.
+// Weights, keys and values: [panels][groups][planes][words][kTileCols], zero-padded. A word is
+// 32 bits of one column: one float, or the neighbours in depth that a dot product takes at once.
 template <class Engine>
 struct Right {
   using Element = typename Engine::Element;
@@ -69,13 +88,13 @@ struct Right {
   int groups;
 };
 
-// For an engine that rescales rows: true product = (sum - excess) * scale.
+// For an engine that rescales rows: true product = (sum - excess - the column's excess) * scale.
 struct RowTerms {
   float excess, scale;
 };
 
 // sums[:rows, :kTileCols] (+)= left * right. Sums of padding rows, up to the strip's end, may be
-// written too.
+// written too. An integer engine keeps the bits of int32 in them.
 template <class Element>
 struct Tile {
   const Element* left;

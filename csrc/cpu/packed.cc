@@ -46,7 +46,8 @@ Packed::Packed(const Kernels& kernels, const Linear& linear, int group, int grou
 
   const Spread spread{linear, group, group_stride};
   kernels.pack(
-      {read_spread, &spread, linear.scale.data(), linear.bias.data(), inputs, linear.outputs}, data,
+      {read_spread, &spread, linear.scale.data(), linear.bias.data(), inputs, linear.outputs,
+ linear.quantized ? linear.quantized->codes.data() : nullptr, linear.quantized ? linear.quantized->scales.data() : nullptr}, data,
       num_threads());
   view_ = {data, inputs, linear.outputs};
 }

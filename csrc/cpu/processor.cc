@@ -19,7 +19,7 @@ bool can_use_amx() {
   constexpr unsigned kAmxBf16 = 1u << 22, kAmxTile = 1u << 24, kAmxInt8 = 1u << 25;
   constexpr unsigned kAmx = kAmxBf16 | kAmxTile | kAmxInt8;
   if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) || (edx & kAmx) != kAmx) return false;
-  if (!__builtin_cpu_supports("avx512bf16")) return false;
+  if (!has_avx512_bf16()) return false;
   // Linux faults on tile instructions until the process has asked for their state.
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
@@ -37,15 +37,26 @@ Isa detect_isa(Isa cap) {
   return cap < Isa::kAmx || !can_use_amx() ? Isa::kAvx512 : Isa::kAmx;
 }
 
-// Zen 3 (family 19h) and later. On Zen 2 an FMA blocks one of the adders.
-bool has_spare_adders() {
+bool has_avx512_vnni() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ecx >> 11 & 1;
+}
+
+bool has_avx512_bf16() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 5 & 1;
+}
+
+// It needs adders on pipes of their own: Zen 3 (family 19h) and later. The 512-bit loop also needs
+// three loads for every two FMAs, which Zen 4 has time for, as it runs such vectors in two halves.
+bool pairing_pays(int lanes) {
   unsigned eax, ebx, ecx, edx;
   if (!__builtin_cpu_is("amd") || !__get_cpuid(1, &eax, &ebx, &ecx, &edx)) return false;
-  return (eax >> 8 & 0xf) + (eax >> 20 & 0xff) >= 0x19;
+  const unsigned family = (eax >> 8 & 0xf) + (eax >> 20 & 0xff);
+  return lanes == 16 ? family == 0x19 : family >= 0x19;
 }
 #else
 Isa detect_isa(Isa) { return Isa::kPortable; }
-bool has_spare_adders() { return false; }
 #endif
 
 size_t l2_cache_bytes() {

@@ -10,8 +10,11 @@ enum class Isa { kPortable, kAvx2, kAvx512, kAmx };
 // The best tier that the processor and the operating system allow, up to `cap`.
 Isa detect_isa(Isa cap);
 
-// Whether vector additions run beside two FMAs a cycle, on pipes of their own.
-bool has_spare_adders();
+bool has_avx512_vnni();
+bool has_avx512_bf16();
+
+// Whether the paired engine beats plain FMAs on vectors of this many floats.
+bool pairing_pays(int lanes);
 
 size_t l2_cache_bytes();
 

@@ -1,15 +1,22 @@
 // Compiled once for each instruction set, with FUSED_VIT_TIER as its name and namespace.
+#include "core/precision.h"
 #include "cpu/attention.h"
 #include "cpu/gemm.h"
 #include "cpu/layer_norm.h"
-#include "cpu/rounding.h"
+#include "cpu/processor.h"
 
 #if defined(FUSED_VIT_TILES)
 #include "cpu/engine_amx.h"
-#elif FUSED_VIT_LANES == 8
-#include "cpu/engine_paired.h"
 #else
 #include "cpu/engine_fma.h"
+#endif
+#if defined(FUSED_VIT_DOTS) || FUSED_VIT_LANES < 16
+#include "cpu/engine_int8.h"
+#endif
+#if defined(FUSED_VIT_DOTS)
+#include "cpu/engine_bf16.h"
+#elif FUSED_VIT_LANES >= 8
+#include "cpu/engine_paired.h"
 #endif
 
 namespace fused_vit::cpu::FUSED_VIT_TIER {
@@ -22,18 +29,18 @@ class EngineKernels final : public Kernels {
   const char* name() const override { return name_; }
 
   size_t operand_bytes(int rows, int depth) const override {
-    return Gemm<Engine>::operand_bytes(rows, depth);
+    return RowWriter<Engine>::bytes(rows, depth);
   }
   size_t packed_bytes(int inputs, int outputs) const override {
-    return Weights<Engine>::bytes(inputs, outputs);
+    return Panels<Engine>::bytes(inputs, outputs);
   }
   void pack(const LinearReader& linear, void* packed, int threads) const override {
-    FUSED_VIT_TIER::pack(engine_, linear, packed, threads);
+    Panels<Engine>({packed, linear.inputs, linear.outputs}).pack(engine_, linear, threads);
   }
 
   void layer_norm(const RowSource& in, const NormView& norm, const Operand& out,
                   int threads) const override {
-    FUSED_VIT_TIER::layer_norm(engine_, in, norm, out, threads);
+    FUSED_VIT_TIER::layer_norm(in, norm, RowWriter<Engine>(engine_, out), threads);
   }
   void layer_norm(const RowSource& in, const NormView& norm, bool mean, float* out,
                   int threads) const override {
@@ -43,17 +50,19 @@ class EngineKernels final : public Kernels {
 
   void gemm(const Operand& in, const PackedLinear& linear, const RowTarget& out,
             int threads) const override {
-    Gemm<Engine>(in, linear).run(out.first, out.last, StoreRows{out, linear.outputs}, threads);
+    Gemm<Engine>(engine_, in, linear).run(out.first, out.last, StoreRows{out, linear.outputs}, threads);
   }
   void gemm(const Operand& in, const PackedLinear& linear, Activation activation,
             const Operand& out, int threads) const override {
-    const Gemm<Engine> gemm(in, linear);
-    const Left<Engine> left(out.data, out.depth);
+    const Gemm<Engine> gemm(engine_, in, linear);
+    const RowWriter<Engine> writer(engine_, out);
     if (activation == Activation::kGelu) {
-      gemm.run(0, linear.outputs, StoreOperand<Engine, gelu>{engine_, left}, threads);
+      gemm.run(0, linear.outputs, StoreOperand<Engine, gelu>{writer}, threads);
     } else {
-      gemm.run(0, linear.outputs, StoreOperand<Engine, quick_gelu>{engine_, left}, threads);
+      gemm.run(0, linear.outputs, StoreOperand<Engine, quick_gelu>{writer}, threads);
     }
+    for (int row = 0; row < out.rows; ++row) writer.pad_from(row, round_up(linear.outputs, Engine::kTileCols));
+    writer.finish_all(threads);
   }
 
   int head_stride(int head_size) const override { return Attention<Engine>::head_stride(head_size); }
@@ -62,13 +71,13 @@ class EngineKernels final : public Kernels {
   }
   void attention(const AttentionInput& in, const Operand& out, void* scratch,
                  int threads) const override {
-    Attention<Engine>::run(engine_, in, out, scratch, threads);
+    Attention<Engine>::run(engine_, in, {engine_, out}, scratch, threads);
   }
 
   double multiply_in_cache() const override {
     using Element = typename Engine::Element;
     constexpr int kRows = Engine::kTileRows, kCols = Engine::kTileCols;
-    constexpr int kDepth = 128, kRepeats = 1000;
+    constexpr int kDepth = 512 / sizeof(Element) / Engine::kPlanes, kRepeats = 1000;
     alignas(kCacheLine) Element left_memory[Left<Engine>::elements(kRows, kDepth)];
     alignas(kCacheLine) char right[Right<Engine>::bytes(kDepth, kCols)];
     alignas(kCacheLine) float sums[kRows][kCols];
@@ -90,28 +99,65 @@ class EngineKernels final : public Kernels {
   Engine engine_;
 };
 
+template <class Engine>
+const Kernels* kernels(const char* name) {
+  static const EngineKernels<Engine> instance(name, {});
+  return &instance;
+}
+
+template <class Engine>
+const Kernels* weight_only(const char* name, Precision precision) {
+  if (precision == Precision::kWeightOnlyInt8) return kernels<WeightOnly<Engine, 8>>(name);
+  return precision == Precision::kWeightOnlyInt4 ? kernels<WeightOnly<Engine, 4>>(name) : nullptr;
+}
+
 #if defined(FUSED_VIT_TILES)
-const Kernels* choose(Precision precision) {
-  static constexpr EngineKernels<AmxEngine<1>> kBf16("amx", {});
-  static constexpr EngineKernels<AmxEngine<2>> kBf16x3("amx", {});
-  if (precision == Precision::kBf16) return &kBf16;
-  return precision == Precision::kBf16x3 ? &kBf16x3 : nullptr;
+Offers offer(Precision precision) {
+  if (precision == Precision::kBf16x3) return {kernels<AmxEngine<2>>("amx")};
+  if (precision == Precision::kBf16) return {kernels<AmxEngine<1>>("amx")};
+  if (precision == Precision::kInt8) return {kernels<AmxInt8Engine>("amx")};
+  return {weight_only<AmxEngine<1>>("amx", precision)};
+}
+#elif defined(FUSED_VIT_DOTS)
+Offers offer(Precision precision) {
+  const bool bf16 = has_avx512_bf16();
+  if (precision == Precision::kInt8 && has_avx512_vnni()) {
+    const Kernels* with_fp32 = kernels<Int8Engine<FmaEngine>>("avx512-vnni");
+    return {bf16 ? kernels<Int8Engine<Bf16Engine>>("avx512-vnni-bf16") : nullptr, with_fp32};
+  }
+  if (!bf16) return {};
+  if (precision == Precision::kBf16) return {kernels<Bf16Engine>("avx512-bf16")};
+  return {weight_only<Bf16Engine>("avx512-bf16", precision)};
 }
 #else
 template <class Engine>
 const Kernels* with_rounding(const char* name, Precision precision) {
-  static const EngineKernels<Engine> kinds[] = {{name, {{Precision::kFp32}}},
-                                                {name, {{Precision::kBf16x3}}},
-                                                {name, {{Precision::kBf16}}},
-                                                {name, {{Precision::kFp16}}}};
+  const auto rounding = [&](Precision to) {
+    Engine engine;
+    engine.precision = to;
+    return EngineKernels<Engine>(name, engine);
+  };
+  static const EngineKernels<Engine> kinds[] = {rounding(Precision::kFp32), rounding(Precision::kBf16x3), rounding(Precision::kBf16), rounding(Precision::kFp16)};
   return &kinds[static_cast<int>(precision) - static_cast<int>(Precision::kFp32)];
 }
 
-const Kernels* choose(Precision precision) {
-#if FUSED_VIT_LANES == 8
-  if (has_spare_adders()) return with_rounding<PairedEngine>("avx2-paired", precision);
+Offers offer(Precision precision) {
+  constexpr const char* kName = FUSED_VIT_TIER_NAME;
+  if (precision == Precision::kInt8) {
+#if FUSED_VIT_LANES == 16
+    return {};  // without VNNI, AVX2's byte products are the best there are
+#else
+    return {kernels<Int8Engine<FmaEngine>>(kName)};
 #endif
-  return with_rounding<FmaEngine>(FUSED_VIT_TIER_NAME, precision);
+  }
+  if (weight_bits(precision) != 0) return {weight_only<FmaEngine>(kName, precision)};
+  const Kernels* plain = with_rounding<FmaEngine>(kName, precision);
+#if FUSED_VIT_LANES >= 8
+  const Kernels* paired = with_rounding<PairedEngine>(FUSED_VIT_TIER_NAME "-paired", precision);
+  return pairing_pays(kLanes) ? Offers{paired, plain} : Offers{plain, paired};
+#else
+  return {plain};
+#endif
 }
 #endif
 

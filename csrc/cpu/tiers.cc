@@ -7,20 +7,38 @@
 namespace fused_vit::cpu {
 
 // tier.cc, once for each instruction set. Those that this compiler or machine lacks are null.
-namespace portable { const Kernels* choose(Precision precision); }
-namespace avx2 { __attribute__((weak)) const Kernels* choose(Precision precision); }
-namespace avx512 { __attribute__((weak)) const Kernels* choose(Precision precision); }
-namespace amx { __attribute__((weak)) const Kernels* choose(Precision precision); }
+namespace portable { Offers offer(Precision precision); }
+namespace avx2 { __attribute__((weak)) Offers offer(Precision precision); }
+namespace avx512 { __attribute__((weak)) Offers offer(Precision precision); }
+namespace avx512_dots { __attribute__((weak)) Offers offer(Precision precision); }
+namespace amx { __attribute__((weak)) Offers offer(Precision precision); }
 
 namespace {
 
 constexpr const char* kIsaNames[] = {"portable", "avx2", "avx512", "amx"};
-const decltype(&portable::choose) kTiers[] = {portable::choose, avx2::choose, avx512::choose,
-                                              amx::choose};
 
-Isa parse_cap(const char* what, const std::string& name) {
-  return name.empty() ? Isa::kAmx : parse_enum<Isa>(what, name, kIsaNames);
+const struct {
+  Isa isa;
+  Offers (*offer)(Precision);
+  bool native_bf16;
+} kTiers[] = {{Isa::kAmx, amx::offer, true},
+              {Isa::kAvx512, avx512_dots::offer, true},
+              {Isa::kAvx512, avx512::offer, false},
+              {Isa::kAvx2, avx2::offer, false},
+              {Isa::kPortable, portable::offer, false}};
+
+std::vector<Choice> offers(Precision precision, bool only_native_bf16 = false) {
+  std::vector<Choice> choices;
+  for (const auto& tier : kTiers) {
+    if (!tier.offer || tier.isa > best_isa() || (only_native_bf16 && !tier.native_bf16)) continue;
+    for (const Kernels* kernels : tier.offer(precision).kernels) {
+      if (kernels) choices.push_back({precision, kernels});
+    }
+  }
+  return choices;
 }
+
+bool has_native(Precision precision) { return !offers(precision, true).empty(); }
 
 }  // namespace
 
@@ -29,23 +47,28 @@ const char* name_of(Isa isa) { return kIsaNames[static_cast<int>(isa)]; }
 Isa best_isa() {
   static const Isa best = [] {
     const char* cap = std::getenv("FUSED_VIT_ISA");
-    int tier = static_cast<int>(detect_isa(parse_cap("FUSED_VIT_ISA", cap ? cap : "")));
-    while (kTiers[tier] == nullptr) --tier;
-    return static_cast<Isa>(tier);
+    const Isa detected = detect_isa(cap && *cap ? parse_enum<Isa>("FUSED_VIT_ISA", cap, kIsaNames) : Isa::kAmx);
+    return std::find_if(std::begin(kTiers), std::end(kTiers), [&](const auto& tier) { return tier.offer && tier.isa <= detected; })->isa;
   }();
   return best;
 }
 
-Choice choose_kernels(Precision precision, fv_dtype weights, const std::string& isa_cap) {
-  const Isa isa = std::min(best_isa(), parse_cap("isa", isa_cap));
-  if (precision == Precision::kAuto) {
-    precision = weights == FV_BFLOAT16 ? Precision::kBf16 : Precision::kBf16x3;
-    if (isa != Isa::kAmx) precision = Precision::kFp32;
+std::vector<Choice> rank_kernels(Precision precision, fv_dtype weights) {
+  if (precision != Precision::kAuto) return offers(precision);
+  if (weights == FV_BFLOAT16 && has_native(Precision::kBf16)) return offers(Precision::kBf16);
+  return offers(has_native(Precision::kBf16x3) ? Precision::kBf16x3 : Precision::kFp32);
+}
+
+Choice choose_kernels(Precision precision, fv_dtype weights, const std::string& name) {
+  for (const Choice& choice : rank_kernels(precision, weights)) {
+    if (name.empty() || name == choice.kernels->name()) return choice;
   }
-  // A tier without instructions for a precision leaves it to the one below.
-  for (int tier = static_cast<int>(isa);; --tier) {
-    if (const Kernels* kernels = kTiers[tier](precision)) return {precision, kernels};
-  }
+  refuse("The kernel '", name, "' can't run ", name_of(precision), " here.");
+}
+
+const Kernels& embedding_kernels(const Choice& choice) {
+  if (weight_bits(choice.precision) == 0) return *choice.kernels;
+  return *offers(has_native(Precision::kBf16) ? Precision::kBf16 : Precision::kFp32)[0].kernels;
 }
 
 double measure_ceiling(const Choice& choice) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "core/precision.h"
 #include "cpu/processor.h"
@@ -19,8 +20,14 @@ struct Choice {
   const Kernels* kernels;
 };
 
-// `isa_cap` is empty, or the name of a tier.
-Choice choose_kernels(Precision precision, fv_dtype weights, const std::string& isa_cap);
+// All that can run here, best first.
+std::vector<Choice> rank_kernels(Precision precision, fv_dtype weights);
+
+// The best, or the one that is named.
+Choice choose_kernels(Precision precision, fv_dtype weights, const std::string& name);
+
+// For the patch embedding, which stays unquantised.
+const Kernels& embedding_kernels(const Choice& choice);
 
 double measure_ceiling(const Choice& choice);
 

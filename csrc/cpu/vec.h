@@ -27,6 +27,15 @@ FUSED_VIT_INLINE To bit_cast(From from) {
 
 FUSED_VIT_INLINE Vec splat(float value) { return value - Vec{}; }
 
+// Any 32 bits, in every lane.
+FUSED_VIT_INLINE Vec splat_word(const void* from) {
+  uint32_t word;
+  std::memcpy(&word, from, sizeof word);
+  return bit_cast<Vec>(word + Bits{});
+}
+
+FUSED_VIT_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
+
 FUSED_VIT_INLINE Vec load(const float* from) {
   Vec v;
   std::memcpy(&v, from, sizeof v);
@@ -79,6 +88,12 @@ FUSED_VIT_INLINE Vec shuffle(Vec a, Vec b) {
 template <int Distance, int... Lane>
 FUSED_VIT_INLINE Vec swap_lanes(Vec v, std::integer_sequence<int, Lane...>) {
   return shuffle<(Lane ^ Distance)...>(v, v);
+}
+
+// The vector whose lane i holds value_of(i), worked out at compile time.
+template <class ValueOf, int... Lane>
+FUSED_VIT_INLINE Vec tabulate(ValueOf value_of, std::integer_sequence<int, Lane...>) {
+  return Vec{value_of(Lane)...};
 }
 
 // The sum, or the largest, of all lanes, in every lane.

@@ -65,7 +65,7 @@ PackCache::Model packed_model(const std::string& description, const std::vector<
     std::vector<fv_tensor> views;
     for (const Weight& weight : weights) views.push_back(weight.view);
     fv_model* model;
-    check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()), &model));
+    check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()), {FV_CPU, nullptr}, &model));
     return PackCache::Model(model, fv_model_destroy);
   });
 }

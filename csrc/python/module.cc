@@ -10,6 +10,7 @@
 #include "core/fused_vit.h"
 
 namespace py = pybind11;
+using namespace pybind11::literals;
 
 namespace {
 
@@ -37,18 +38,36 @@ fv_tensor view(const RawTensor& raw) {
 }
 
 fv_call make_call(const RawTensor& input, const std::optional<RawTensor>& positions,
-                  std::tuple<int, int, bool> readout) {
+                  std::tuple<int, int, bool> readout, uintptr_t stream, uintptr_t stage_seconds) {
   const auto [first, count, mean] = readout;
   return {view(input), positions ? view(*positions) : fv_tensor{}, {first, count, mean},
-          fv_num_threads()};
+          fv_num_threads(), reinterpret_cast<void*>(stream), reinterpret_cast<double*>(stage_seconds)};
+}
+
+std::vector<std::pair<std::string, std::string>> choices(const char* precision, const std::string& dtype, int device) {
+  std::vector<std::pair<std::string, std::string>> all;
+  for (fv_choice choice;; all.emplace_back(choice.precision, choice.kernel)) {
+    check(fv_choose(precision, dtype_named(dtype), device, static_cast<int>(all.size()), &choice));
+    if (!choice.kernel) return all;
+  }
+}
+
+// Returns the shapes of the codes and the scales, and fills them if their addresses are given.
+auto quantize(const char* precision, const RawTensor& weight, uintptr_t codes_address, uintptr_t scales_address) {
+  const fv_tensor floats = view(weight);
+  fv_tensor codes{}, scales{};
+  codes.data = reinterpret_cast<void*>(codes_address);
+  scales.data = reinterpret_cast<void*>(scales_address);
+  check(fv_quantize(precision, &floats, &codes, &scales));
+  return std::make_pair(std::vector<int64_t>(codes.shape, codes.shape + codes.rank), std::vector<int64_t>(scales.shape, scales.shape + scales.rank));
 }
 
 class Model {
  public:
-  Model(const std::string& description, const std::vector<RawTensor>& weights) {
+  Model(const std::string& description, const std::vector<RawTensor>& weights, int device) {
     std::vector<fv_tensor> views(weights.size());
     std::transform(weights.begin(), weights.end(), views.begin(), view);
-    check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()), &model_));
+    check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()), {device, nullptr}, &model_));
   }
   Model(const Model&) = delete;
   ~Model() { fv_model_destroy(model_); }
@@ -73,17 +92,14 @@ class Model {
 PYBIND11_MODULE(FUSED_VIT_MODULE, module) {
   const auto without_gil = py::call_guard<py::gil_scoped_release>();
 
-  py::class_<fv_call>(module, "Call", py::module_local()).def(py::init(&make_call));
+  py::class_<fv_call>(module, "Call", py::module_local()).def(py::init(&make_call), "input"_a, "positions"_a, "readout"_a, "stream"_a = 0, "stage_seconds"_a = 0);
   py::class_<Model>(module, "Model", py::module_local())
-      .def(py::init<const std::string&, const std::vector<RawTensor>&>())
+      .def(py::init<const std::string&, const std::vector<RawTensor>&, int>(), "description"_a, "weights"_a, "device"_a = int{FV_CPU})
       .def("plan", &Model::plan)
       .def("run", &Model::run, without_gil);
 
-  module.def("choose", [](const char* precision, const std::string& dtype, const char* isa) {
-    fv_choice choice;
-    check(fv_choose(precision, dtype_named(dtype), isa, &choice));
-    return std::make_pair(choice.precision, choice.kernel);
-  });
+  module.def("choices", choices, "precision"_a, "dtype"_a = "float32", "device"_a = int{FV_CPU});
+  module.def("quantize", quantize, "precision"_a, "weight"_a, "codes"_a = 0, "scales"_a = 0);
   module.def("isa", [] {
     const char* name;
     check(fv_isa(&name));

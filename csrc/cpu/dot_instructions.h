@@ -1,7 +1,8 @@
-// The instructions that the AMX engine needs beyond vector extensions. The tests swap this one
-// header for a software model, so that the engine runs on any processor.
+// The dot-product instructions of AVX-512 and AMX. The tests swap this one header for a software
+// model, so that the engines run on any processor.
 //
-// These are inline assembly because GCC's tile intrinsics don't declare the memory that they read.
+// They are inline assembly, so that the compiler can't use them unasked and because GCC's tile
+// intrinsics don't declare the memory that they read.
 #pragma once
 
 #include <immintrin.h>
@@ -43,9 +44,28 @@ FUSED_VIT_INLINE void tile_dot_bf16() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Left), "i"(Right));
 }
 
+// The same over four bytes, unsigned on the left and signed on the right, into int32.
+template <int Sums, int Left, int Right>
+FUSED_VIT_INLINE void tile_dot_bytes() {
+  asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(Left), "i"(Right));
+}
+
+// The same two within each lane of a vector.
+FUSED_VIT_INLINE void dot_bf16(Vec& sums, Vec left, Vec right) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
+}
+
+FUSED_VIT_INLINE void dot_bytes(Vec& sums, Vec left, Vec right) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
+}
+
 using Halves = uint16_t __attribute__((vector_size(32)));
 
-FUSED_VIT_INLINE Halves narrow_to_bf16(Vec x) { return bit_cast<Halves>(_mm512_cvtneps_pbh(x)); }
+FUSED_VIT_INLINE Halves narrow_to_bf16(Vec x) {
+  Halves halves;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(x));
+  return halves;
+}
 
 FUSED_VIT_INLINE Bits zero_extend(Halves x) {
   return bit_cast<Bits>(_mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(x)));
