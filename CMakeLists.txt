@@ -23,6 +23,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 endif()
 
+include(cmake/cuda.cmake)
+
 pybind11_add_module(_native NO_EXTRAS csrc/python/module.cc)
 target_compile_definitions(_native PRIVATE FUSED_VIT_MODULE=_native)
 target_link_libraries(_native PRIVATE fused_vit_core fused_vit_options)

@@ -30,6 +30,18 @@ set(FUSED_VIT_SOURCES
     cpu/thread_pool.cc
     cpu/tiers.cc)
 list(TRANSFORM FUSED_VIT_SOURCES PREPEND ${FUSED_VIT_CSRC}/)
+set(FUSED_VIT_CUDA_SOURCES
+    attention.cu
+    attention_fma.cu
+    backend.cc
+    elementwise.cu
+    gemm.cu
+    layer_norm.cu
+    library.cc
+    linear.cc
+    self_check.cc
+    stages.cc)
+list(TRANSFORM FUSED_VIT_CUDA_SOURCES PREPEND ${FUSED_VIT_CSRC}/cuda/)
 set_source_files_properties(${FUSED_VIT_CSRC}/core/quantize.cc PROPERTIES COMPILE_OPTIONS
                                                                        "-O3;-fno-trapping-math")
 

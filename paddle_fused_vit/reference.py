@@ -20,7 +20,7 @@ def gelu(x: Array) -> Array:
     nearest = np.rint((inside + _GRID_REACH) / _GRID_STEP).astype(np.intp)
     offset = inside - _GRID[nearest]
     cdf = _CDF[nearest] + _DENSITY[nearest] * offset * (1 - _GRID[nearest] * offset / 2)
-    return (x * cdf).astype(x.dtype)
+    return (np.maximum(x, -_GRID_REACH) * cdf).astype(x.dtype)
 
 
 def quick_gelu(x: Array) -> Array:

@@ -18,7 +18,8 @@ def installed_version(*names: str) -> str | None:
 
 
 def info() -> dict[str, Any]:
-    precision, kernel = core.choose("auto", "float32", "")
+    precision, kernel = core.choices("auto")[0]
+    cuda = core.cuda_version()
     return {
         "version": installed_version("paddle_fused_vit"),
         "python": platform.python_version(),
@@ -27,5 +28,6 @@ def info() -> dict[str, Any]:
         "auto": precision,
         "kernel": kernel,
         "threads": core.num_threads(),
-        "cuda": False,
+        "cuda": f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else False,
+        "no_cuda_because": core.cuda_absence() or None,
     }

@@ -35,6 +35,9 @@ struct EmbedWeights {
   int channels, patch_height, patch_width;
   Linear projection;
   std::vector<float> prefix;  // [prefix tokens, dim]: the class and distillation tokens
+
+  // Prefix tokens go through the projection as rows of zeros, which adds the bias back.
+  std::vector<float> prefix_without_bias() const;
 };
 
 struct AttentionWeights {

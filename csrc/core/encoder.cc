@@ -37,10 +37,13 @@ class Encoder : public Model {
       const std::string block = join("blocks.", depth, ".");
       last_attention_ = stages_.size();
       constexpr bool kResidual = true;
-      stages_.push_back({FV_QKV_ATTENTION, backend().qkv_attention(weights.take_attention(block, dim_, heads, scale, epsilon, kResidual))});
-      stages_.push_back({FV_FFN, backend().ffn(weights.take_ffn(block, dim_, activation, epsilon, kResidual))});
+      stages_.push_back({FV_QKV_ATTENTION, backend().qkv_attention(weights.take_attention(
+                                               block, dim_, heads, scale, epsilon, kResidual))});
+      stages_.push_back(
+          {FV_FFN, backend().ffn(weights.take_ffn(block, dim_, activation, epsilon, kResidual))});
     } while (weights.has(join("blocks.", ++depth, ".attn.qkv.weight")));
-    stages_.push_back({FV_LAYER_NORM, backend().layer_norm(dim_, weights.take_norm("norm", dim_, epsilon))});
+    stages_.push_back(
+        {FV_LAYER_NORM, backend().layer_norm(dim_, weights.take_norm("norm", dim_, epsilon))});
     bias_tokens_ = weights.bias_tokens();
   }
 
@@ -148,7 +151,9 @@ class Encoder : public Model {
       if (i + 1 == stages_.size()) out = output;
       const auto start = Clock::now();
       stages_[i].stage->run(narrow(pass, i), in, out);
-      if (pass.seconds) pass.seconds[stages_[i].kind] += std::chrono::duration<double>(Clock::now() - start).count();
+      if (pass.seconds)
+        pass.seconds[stages_[i].kind] +=
+            std::chrono::duration<double>(Clock::now() - start).count();
       in = out;
     }
   }

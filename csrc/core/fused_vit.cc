@@ -8,11 +8,16 @@
 #include "cpu/backend.h"
 #include "cpu/thread_pool.h"
 #include "cpu/tiers.h"
+#include "cuda/backend.h"
 
 using namespace fused_vit;
 
 struct fv_model {
   std::unique_ptr<Model> model;
+};
+
+struct fv_watch {
+  std::unique_ptr<cuda::Watch> watch;
 };
 
 namespace {
@@ -46,14 +51,25 @@ fv_dtype main_dtype(const fv_tensor* weights, int count) {
 
 }  // namespace
 
-fv_status fv_model_create(const char* text, const fv_tensor* tensors, int count, fv_place place, fv_model** model) {
+fv_status fv_model_create(const char* text, const fv_tensor* tensors, int count, fv_place place,
+                          fv_model** model) {
   return guarded([&] {
-    (void)place;
+    // Weights are read and checked on the host, wherever they run.
+    std::vector<fv_tensor> on_host(tensors, tensors + count);
+    std::vector<std::vector<char>> copies;
+    if (place.device != FV_CPU) {
+      for (fv_tensor& tensor : on_host)
+        tensor.data = copies.emplace_back(cuda::download(tensor, place)).data();
+    }
     Description description(text);
     const Precision precision = parse_precision(description.take<std::string>("precision"));
-    NamedWeights weights(description.take<std::string>("weights"), tensors, count, weight_bits(precision));
-    auto backend = cpu::make_backend(cpu::choose_kernels(precision, main_dtype(tensors, count),
-                                                         description.take<std::string>("kernel", "")));
+    NamedWeights weights(description.take<std::string>("weights"), on_host.data(), count,
+                         weight_bits(precision));
+    const std::string kernel = description.take<std::string>("kernel", "");
+    const fv_dtype dtype = main_dtype(tensors, count);
+    auto backend = place.device == FV_CPU
+                       ? cpu::make_backend(cpu::choose_kernels(precision, dtype, kernel))
+                       : cuda::make_backend(precision, dtype, place.device, kernel);
     const std::string op = description.take<std::string>("op");
     auto built = op == "encoder" ? make_encoder(description, weights, std::move(backend))
                                  : make_single_stage(op, description, weights, std::move(backend));
@@ -74,15 +90,23 @@ fv_status fv_model_run(const fv_model* model, const fv_call* call, float* output
   return guarded([&] { model->model->run(*call, output, workspace, workspace_bytes); });
 }
 
-fv_status fv_choose(const char* precision, fv_dtype weights, int, int rank, fv_choice* choice) {
+fv_status fv_choose(const char* precision, fv_dtype weights, int device, int rank,
+                    fv_choice* choice) {
   return guarded([&] {
-    const auto choices = cpu::rank_kernels(parse_precision(precision), weights);
-    *choice = {};
-    if (rank < static_cast<int>(choices.size())) *choice = {name_of(choices[rank].precision), choices[rank].kernels->name()};
+    std::vector<fv_choice> choices;
+    if (device == FV_CPU) {
+      for (const cpu::Choice& c : cpu::rank_kernels(parse_precision(precision), weights))
+        choices.push_back({name_of(c.precision), c.kernels->name()});
+    } else {
+      for (const cuda::Choice& c : cuda::rank_kernels(parse_precision(precision), weights, device))
+        choices.push_back({name_of(c.precision), c.kernel});
+    }
+    *choice = static_cast<size_t>(rank) < choices.size() ? choices[rank] : fv_choice{};
   });
 }
 
-fv_status fv_quantize(const char* precision, const fv_tensor* weight, fv_tensor* codes, fv_tensor* scales) {
+fv_status fv_quantize(const char* precision, const fv_tensor* weight, fv_tensor* codes,
+                      fv_tensor* scales) {
   return guarded([&] {
     const int bits = weight_bits(parse_precision(precision));
     if (bits == 0) refuse(precision, " is no quantised precision.");
@@ -92,7 +116,8 @@ fv_status fv_quantize(const char* precision, const fv_tensor* weight, fv_tensor*
     if (codes->data) quantized.fill_from(*weight);
     const auto write = [](fv_tensor* to, fv_dtype dtype, const Shape& shape, const auto& values) {
       *to = make_tensor(to->data, dtype, shape);
-      if (to->data) std::memcpy(const_cast<void*>(to->data), values.data(), values.size() * sizeof values[0]);
+      if (to->data)
+        std::memcpy(const_cast<void*>(to->data), values.data(), values.size() * sizeof values[0]);
     };
     write(codes, FV_INT8, quantized.codes_shape(), quantized.codes);
     write(scales, quantized.scales_dtype(), quantized.scales_shape(), quantized.scales);
@@ -106,6 +131,23 @@ fv_status fv_dtype_named(const char* name, fv_dtype* dtype) {
 fv_status fv_isa(const char** name) {
   return guarded([&] { *name = cpu::name_of(cpu::best_isa()); });
 }
+
+int fv_cuda_version(void) { return cuda::version(); }
+const char* fv_cuda_absence(void) { return cuda::absence(); }
+
+fv_status fv_watch_create(const uint32_t* const* addresses, int count, fv_place place,
+                          fv_watch** watch) {
+  return guarded(
+      [&] { *watch = new fv_watch{cuda::make_watch({addresses, addresses + count}, place)}; });
+}
+
+void fv_watch_destroy(fv_watch* watch) { delete watch; }
+
+fv_status fv_watch_check(const fv_watch* watch, float* output, int64_t count, void* stream) {
+  return guarded([&] { watch->watch->check(output, count, stream); });
+}
+
+int fv_watch_tripped(const fv_watch* watch) { return watch->watch->tripped(); }
 
 int fv_num_threads(void) { return cpu::num_threads(); }
 

@@ -11,6 +11,9 @@ extern "C" {
 
 #define FV_API __attribute__((visibility("default")))
 
+#define FV_REBUILD_COMMAND \
+  "FUSED_VIT_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps ."
+
 enum { FV_MAX_RANK = 9 };  // Paddle's limit
 
 typedef enum { FV_OK, FV_INVALID_ARGUMENT, FV_OUT_OF_MEMORY, FV_FAILED } fv_status;
@@ -60,7 +63,8 @@ typedef struct fv_model fv_model;
 
 // `description` is "key=value" fields joined by spaces; docs/design.md lists them. The model keeps
 // no pointer to `weights`. They, and the tensors and workspace of every call, are at `place`.
-FV_API fv_status fv_model_create(const char* description, const fv_tensor* weights, int count, fv_place place, fv_model** model);
+FV_API fv_status fv_model_create(const char* description, const fv_tensor* weights, int count,
+                                 fv_place place, fv_model** model);
 FV_API void fv_model_destroy(fv_model* model);
 FV_API fv_status fv_model_plan(const fv_model* model, const fv_call* call, fv_plan* plan);
 FV_API fv_status fv_model_run(const fv_model* model, const fv_call* call, float* output,
@@ -71,15 +75,31 @@ typedef struct {
   const char* kernel;
 } fv_choice;
 
-// What fv_model_create can run for weights of this type, best first. `kernel` is null past the last.
-FV_API fv_status fv_choose(const char* precision, fv_dtype weights, int device, int rank, fv_choice* choice);
+// What fv_model_create can run for weights of this type, best first. `kernel` is null past the
+// last.
+FV_API fv_status fv_choose(const char* precision, fv_dtype weights, int device, int rank,
+                           fv_choice* choice);
 
 // A weight of [inputs, outputs] in host memory, as a quantised precision stores it. Sets the dtype
 // and shape of `codes` and `scales`, and fills them if their data is not null.
-FV_API fv_status fv_quantize(const char* precision, const fv_tensor* weight, fv_tensor* codes, fv_tensor* scales);
+FV_API fv_status fv_quantize(const char* precision, const fv_tensor* weight, fv_tensor* codes,
+                             fv_tensor* scales);
 
 FV_API fv_status fv_dtype_named(const char* name, fv_dtype* dtype);
 FV_API fv_status fv_isa(const char** name);
+
+// The CUDA runtime that was built in, as 13000 for 13.0; or 0, and then the reason.
+FV_API int fv_cuda_version(void);
+FV_API const char* fv_cuda_absence(void);
+
+// Notices that some words of a GPU's memory have changed, without waiting for it. fv_watch_check
+// queues a comparison; if that fails, `output` becomes NaN and fv_watch_tripped becomes true.
+typedef struct fv_watch fv_watch;
+FV_API fv_status fv_watch_create(const uint32_t* const* addresses, int count, fv_place place,
+                                 fv_watch** watch);
+FV_API void fv_watch_destroy(fv_watch* watch);
+FV_API fv_status fv_watch_check(const fv_watch* watch, float* output, int64_t count, void* stream);
+FV_API int fv_watch_tripped(const fv_watch* watch);
 
 FV_API int fv_num_threads(void);
 FV_API fv_status fv_set_num_threads(int threads);

@@ -102,12 +102,14 @@ void quantize_int4_group(const Row* rows, int group, int first, int count, Quant
     }
   }
   for (int j = 0; j < count; ++j) {
-    out.scales[int64_t{group} * out.outputs + first + j] = bits_of(step[j]) >> 16 | bits_of(offset[j]);
+    out.scales[int64_t{group} * out.outputs + first + j] =
+        bits_of(step[j]) >> 16 | bits_of(offset[j]);
   }
   for (int k = 0; k < kInt4Group; k += 2) {
     uint8_t pairs[kColumns];
     for (int j = 0; j < kColumns; ++j) pairs[j] = codes[k][j] + 16 * codes[k + 1][j];
-    std::memcpy(&out.codes[int64_t{group * kInt4Group + k} / 2 * out.outputs + first], pairs, count);
+    std::memcpy(&out.codes[int64_t{group * kInt4Group + k} / 2 * out.outputs + first], pairs,
+                count);
   }
 }
 
@@ -116,7 +118,8 @@ void quantize_int4_group(const Row* rows, int group, int first, int count, Quant
 Quantized::Quantized(int bits, int inputs, int outputs)
     : bits(bits), depth(round_up(inputs, kRotationBlock)), outputs(outputs) {
   if (inputs > kMaxQuantizedInputs) {
-    refuse("A quantised weight can have ", kMaxQuantizedInputs, " inputs, but one has ", inputs, ".");
+    refuse("A quantised weight can have ", kMaxQuantizedInputs, " inputs, but one has ", inputs,
+           ".");
   }
 }
 

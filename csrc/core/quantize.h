@@ -10,15 +10,21 @@
 
 #include "core/fused_vit.h"
 
+#if defined(__CUDACC__)
+#define FUSED_VIT_ANYWHERE __host__ __device__
+#else
+#define FUSED_VIT_ANYWHERE
+#endif
+
 namespace fused_vit {
 
 constexpr int kRotationBlock = 64;
 constexpr int kInt4Group = 32;
 constexpr int kMaxQuantizedInputs = 1 << 16;  // keeps a sum of int8 products inside an int32
 
-// The rotation is x -> H (x * signs) / 8, with H Sylvester's Hadamard matrix. These signs are a bent
-// function, which makes even a constant block come out flat: GELU's output has a large mean.
-constexpr float rotation_sign(int i) {
+// The rotation is x -> H (x * signs) / 8, with H Sylvester's Hadamard matrix. These signs are a
+// bent function, which makes even a constant block come out flat: GELU's output has a large mean.
+FUSED_VIT_ANYWHERE constexpr float rotation_sign(int i) {
   const int pairs = i & i >> 3 & 7;
   return (pairs ^ pairs >> 1 ^ pairs >> 2) & 1 ? -0.125f : 0.125f;
 }

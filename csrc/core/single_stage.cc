@@ -18,8 +18,8 @@ class SingleStage : public Model {
       const int heads = description.take<int>("heads");
       const float scale = description.take<float>("scale");
       const bool residual = description.take<bool>("residual");
-      stage_ =
-          backend().qkv_attention(weights.take_attention("", dim_, heads, scale, epsilon, residual));
+      stage_ = backend().qkv_attention(
+          weights.take_attention("", dim_, heads, scale, epsilon, residual));
     } else if (op == "ffn") {
       dim_ = weights.size("mlp.fc1.weight", 2, 0);
       const Activation activation = take_activation(description);

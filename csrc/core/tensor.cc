@@ -51,7 +51,9 @@ int64_t element_count(const fv_tensor& tensor) {
 
 size_t element_bytes(fv_dtype dtype) { return kTypeBytes[dtype]; }
 const char* name_of(fv_dtype dtype) { return kTypeNames[dtype]; }
-fv_dtype parse_dtype(const std::string& name) { return parse_enum<fv_dtype>("dtype", name, kTypeNames); }
+fv_dtype parse_dtype(const std::string& name) {
+  return parse_enum<fv_dtype>("dtype", name, kTypeNames);
+}
 bool is_floating(fv_dtype dtype) { return dtype <= FV_BFLOAT16; }
 
 void read_floats(const fv_tensor& tensor, int64_t first, int64_t count, float* out) {

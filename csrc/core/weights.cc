@@ -22,8 +22,15 @@ void Linear::read(int input, int first, int count, float* out) const {
   }
 }
 
+std::vector<float> EmbedWeights::prefix_without_bias() const {
+  std::vector<float> values = prefix;
+  for (size_t i = 0; i < values.size(); ++i) values[i] -= projection.bias[i % projection.outputs];
+  return values;
+}
+
 NamedWeights::NamedWeights(const std::string& comma_separated_names, const fv_tensor* tensors,
-int count, int bits) : bits_(bits) {
+                           int count, int bits)
+    : bits_(bits) {
   std::istringstream names(comma_separated_names);
   int named = 0;
   for (std::string name; std::getline(names, name, ','); ++named) {
@@ -52,7 +59,8 @@ void NamedWeights::check_all_taken() const {
   if (!tensors_.empty()) refuse("The weight ", tensors_.begin()->first, " has no place in a ViT.");
 }
 
-fv_tensor NamedWeights::take(const std::string& name, const Shape& shape, std::optional<fv_dtype> dtype) {
+fv_tensor NamedWeights::take(const std::string& name, const Shape& shape,
+                             std::optional<fv_dtype> dtype) {
   const fv_tensor tensor = peek(name);
   if (shape_of(tensor) != shape) {
     refuse(name, " must have shape ", to_string(shape), ", but has ", to_string(shape_of(tensor)),
@@ -72,7 +80,8 @@ std::vector<float> NamedWeights::take_vector(const std::string& name, int size, 
 
 std::optional<Norm> NamedWeights::take_norm(const std::string& layer, int dim, float epsilon) {
   if (!has(layer + ".weight")) return std::nullopt;
-  return Norm{take_vector(layer + ".weight", dim, 1), take_vector(layer + ".bias", dim, 0), epsilon};
+  return Norm{take_vector(layer + ".weight", dim, 1), take_vector(layer + ".bias", dim, 0),
+              epsilon};
 }
 
 Quantized NamedWeights::take_quantized(const std::string& layer, int inputs, int outputs) {
@@ -82,7 +91,8 @@ Quantized NamedWeights::take_quantized(const std::string& layer, int inputs, int
     return quantized;
   }
   const fv_tensor codes = take(layer + ".weight", quantized.codes_shape(), FV_INT8);
-  const fv_tensor scales = take(layer + ".weight_scale", quantized.scales_shape(), quantized.scales_dtype());
+  const fv_tensor scales =
+      take(layer + ".weight_scale", quantized.scales_shape(), quantized.scales_dtype());
   quantized.codes.resize(element_count(codes));
   quantized.scales.resize(element_count(scales) * element_bytes(scales.dtype) / sizeof(uint32_t));
   std::memcpy(quantized.codes.data(), codes.data, quantized.codes.size());

@@ -13,7 +13,8 @@ namespace fused_vit {
 class NamedWeights {
  public:
   // `bits` is what the blocks' weights are quantised to, if they aren't yet, or 0.
-  NamedWeights(const std::string& comma_separated_names, const fv_tensor* tensors, int count, int bits);
+  NamedWeights(const std::string& comma_separated_names, const fv_tensor* tensors, int count,
+               int bits);
 
   bool has(const std::string& name) const { return tensors_.count(name) != 0; }
   const fv_tensor& peek(const std::string& name) const;

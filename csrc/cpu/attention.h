@@ -21,13 +21,15 @@ class Attention {
   static constexpr int kKeys = 288;  // takes 257 tokens in one chunk, and divides by every tile
 
  public:
-  static int head_stride(int head_size) { return Output::kRotates ? head_size : round_up(head_size, kLanes); }
+  static int head_stride(int head_size) {
+    return Output::kRotates ? head_size : round_up(head_size, kLanes);
+  }
 
   // [which head is packed][its keys][its values]
   static size_t thread_bytes(int keys, int head_size) {
-    return round_up(kCacheLine + Right<Engine>::bytes(head_size, keys) +
-                        Right<Engine>::bytes(keys, head_size),
-                    2 * kCacheLine);
+    return round_up(
+        kCacheLine + Right<Engine>::bytes(head_size, keys) + Right<Engine>::bytes(keys, head_size),
+        2 * kCacheLine);
   }
 
   // Neighbouring pieces share a head, so a thread packs each head that it works on about once.
@@ -66,8 +68,9 @@ class Attention {
   // Zero beyond this image's tokens and this head's channels.
   FUSED_VIT_INLINE Vec load_kv(const float* matrix, int key, int channel) const {
     if (key >= in_.keys) return Vec{};
-    return load(matrix + (image_ * in_.keys + key) * in_.kv_stride + head_ * in_.head_size + channel,
-                in_.head_size - channel);
+    return load(
+        matrix + (image_ * in_.keys + key) * in_.kv_stride + head_ * in_.head_size + channel,
+        in_.head_size - channel);
   }
 
   void pack_keys() const {
@@ -85,7 +88,8 @@ class Attention {
 
   void pack_values() const {
     for (int key = 0; key < values_.padded_depth(); key += 2) {
-      for (int channel = 0; channel < round_up(in_.head_size, Engine::kTileCols); channel += kLanes) {
+      for (int channel = 0; channel < round_up(in_.head_size, Engine::kTileCols);
+           channel += kLanes) {
         values_.store(engine_, key, channel, load_kv(in_.v, key, channel),
                       load_kv(in_.v, key + 1, channel));
       }
@@ -139,7 +143,8 @@ class Attention {
         } else {
           const Vec new_peak = at_least(chunk_peak[i], peak[i]);
           const Vec fade = exp2_of_negative(peak[i] - new_peak);
-          for (int c = 0; c < in_.head_size; c += kLanes) store(mixed[i] + c, load(mixed[i] + c) * fade);
+          for (int c = 0; c < in_.head_size; c += kLanes)
+            store(mixed[i] + c, load(mixed[i] + c) * fade);
           total[i] *= fade;
           peak[i] = new_peak;
         }
@@ -194,7 +199,8 @@ class Attention {
   FUSED_VIT_INLINE void store_head(const float* mixed, Vec factor, const Output& out,
                                    int row) const {
     const int stride = head_stride(in_.head_size), start = head_ * stride;
-    for (int c = 0; c < stride; c += kLanes) out.store(row, start + c, load(mixed + c) * factor, stride - c);
+    for (int c = 0; c < stride; c += kLanes)
+      out.store(row, start + c, load(mixed + c) * factor, stride - c);
     if (head_ + 1 == in_.heads) out.pad_from(row, start + stride);
   }
 

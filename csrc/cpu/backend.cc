@@ -48,12 +48,7 @@ class Embed : public CpuStage<Embed> {
         channels_(weights.channels),
         patch_height_(weights.patch_height),
         patch_width_(weights.patch_width),
-        prefix_(weights.prefix) {
-    // Prefix tokens go through the product as rows of zeros, which adds the bias to them.
-    for (size_t i = 0; i < prefix_.size(); ++i) {
-      prefix_[i] -= weights.projection.bias[i % projection_.outputs()];
-    }
-  }
+        prefix_(weights.prefix_without_bias()) {}
 
   struct Buffers {
     float* patches;  // [rows, channel * y * x]
@@ -238,7 +233,8 @@ class LayerNorm : public Stage {
 
 class CpuBackend : public Backend {
  public:
-  explicit CpuBackend(const Choice& choice) : kernels_(*choice.kernels), embedding_kernels_(embedding_kernels(choice)) {}
+  explicit CpuBackend(const Choice& choice)
+      : kernels_(*choice.kernels), embedding_kernels_(embedding_kernels(choice)) {}
 
   std::unique_ptr<Stage> embed(const EmbedWeights& weights) const override {
     return std::make_unique<Embed>(embedding_kernels_, weights);

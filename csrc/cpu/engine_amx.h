@@ -102,8 +102,8 @@ struct TileProducts : Format {
       left += Format::kPlanes * kTileElements;
       right += Format::kPlanes * 2 * kTileElements;
     }
-    for_each_sums<BothStrips>(tile,
-                              [&](auto sums, float* at) { tile_store<sums.value>(at, sums_bytes); });
+    for_each_sums<BothStrips>(
+        tile, [&](auto sums, float* at) { tile_store<sums.value>(at, sums_bytes); });
   }
 };
 

@@ -40,7 +40,8 @@ struct PairedEngine : FloatFormat<kLanes == 16 ? 8 : 4, 2> {
     Vec squares{}, products{};
     for (float* at = first; at < end; at += kStep) {
       Vec group_squares{};
-      for (int v = 0; v < kVecs; ++v) group_squares += load(at + v * kLanes) * load(at + v * kLanes);
+      for (int v = 0; v < kVecs; ++v)
+        group_squares += load(at + v * kLanes) * load(at + v * kLanes);
       squares += group_squares;
     }
     const Vec size = size_of(sum_lanes(squares), left.padded_depth());
@@ -109,7 +110,8 @@ struct PairedEngine : FloatFormat<kLanes == 16 ? 8 : 4, 2> {
 
   // Steps K and up of one group.
   template <int K, int Rows>
-  static FUSED_VIT_INLINE void add_steps(const float* left, const float* right, Vec (&sums)[Rows][kTileVecs]) {
+  static FUSED_VIT_INLINE void add_steps(const float* left, const float* right,
+                                         Vec (&sums)[Rows][kTileVecs]) {
     constexpr int kSign = pair_sign(K), kSteps = kSign == 0 ? 1 : 2;
     Vec w[kSteps][kTileVecs];
 #pragma GCC unroll 4
@@ -118,7 +120,8 @@ struct PairedEngine : FloatFormat<kLanes == 16 ? 8 : 4, 2> {
     }
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
-      const Scalar x0 = scalar(left[i * kGroup + K]), x1 = scalar(left[i * kGroup + K + kSteps - 1]);
+      const Scalar x0 = scalar(left[i * kGroup + K]),
+                   x1 = scalar(left[i * kGroup + K + kSteps - 1]);
 #pragma GCC unroll 2
       for (int j = 0; j < kTileVecs; ++j) {
         if constexpr (kSign == 0) {

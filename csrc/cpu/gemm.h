@@ -6,8 +6,8 @@
 #include "cpu/activation.h"
 #include "cpu/kernels.h"
 #include "cpu/panels.h"
-#include "cpu/row_writer.h"
 #include "cpu/processor.h"
+#include "cpu/row_writer.h"
 #include "cpu/thread_pool.h"
 
 namespace fused_vit::cpu::FUSED_VIT_TIER {
@@ -15,7 +15,8 @@ namespace fused_vit::cpu::FUSED_VIT_TIER {
 // Epilogues take the finished values of kLanes columns of a row.
 struct StoreRows {
   FUSED_VIT_INLINE void prefetch(int row, int column) const {
-    __builtin_prefetch((target.residual ? target.residual : target.data) + row * target.stride + column);
+    __builtin_prefetch((target.residual ? target.residual : target.data) + row * target.stride +
+                       column);
   }
 
   FUSED_VIT_INLINE void operator()(int row, int column, Vec value) const {
@@ -64,7 +65,11 @@ class Gemm {
   using Element = typename Engine::Element;
 
   Gemm(const Engine& engine, const Operand& in, const PackedLinear& linear)
-      : engine_(engine), rows_(in.rows), left_(RowWriter<Engine>(engine, in).left), row_terms_(RowWriter<Engine>(engine, in).terms), weights_(linear) {}
+      : engine_(engine),
+        rows_(in.rows),
+        left_(RowWriter<Engine>(engine, in).left),
+        row_terms_(RowWriter<Engine>(engine, in).terms),
+        weights_(linear) {}
 
   // A piece is one panel of weights times one block of rows. Neighbouring pieces share the rows.
   template <class Epilogue>
@@ -80,8 +85,8 @@ class Gemm {
       while (piece < last_piece) {
         const int block = piece / panels, panel = piece % panels;
         const int count = std::min(last_piece - piece, panels - panel);
-        const Block area{block_start(block), block_start(block + 1),
-                         (first_panel + panel) * kCols, (first_panel + panel + count) * kCols};
+        const Block area{block_start(block), block_start(block + 1), (first_panel + panel) * kCols,
+                         (first_panel + panel + count) * kCols};
         if constexpr (Engine::kRunsBesideVectors) {
           multiply_overlapped(*this, area, epilogue);
         } else {
@@ -108,16 +113,26 @@ class Gemm {
   int count_row_blocks(int tiles, int panels, int threads) const {
     int most_tiles = kMaxBlockTiles;
     if constexpr (Engine::kRunsBesideVectors) {
-      const size_t tile_bytes = left_.elements(Engine::kTileRows, left_.padded_depth()) * sizeof(Element);
-      most_tiles = std::clamp(static_cast<int>(l2_cache_bytes() * 3 / 5 / tile_bytes), 1, most_tiles);
+      const size_t tile_bytes =
+          left_.elements(Engine::kTileRows, left_.padded_depth()) * sizeof(Element);
+      most_tiles =
+          std::clamp(static_cast<int>(l2_cache_bytes() * 3 / 5 / tile_bytes), 1, most_tiles);
     }
     constexpr int kPiecesPerThread = 6;
     const int for_threads = threads > 1 ? ceil_div(kPiecesPerThread * threads, panels) : 1;
     return std::min(tiles, std::max(ceil_div(tiles, most_tiles), for_threads));
   }
 
-  Tile<Element> tile_at(int row, int last_row, int k, int depth, const Element* right, float* sums) const {
-    return {left_.at(row, k), left_.strip_stride(), right, depth / Engine::kGroup, std::min(kRows, last_row - row), sums, kCols, k > 0};
+  Tile<Element> tile_at(int row, int last_row, int k, int depth, const Element* right,
+                        float* sums) const {
+    return {left_.at(row, k),
+            left_.strip_stride(),
+            right,
+            depth / Engine::kGroup,
+            std::min(kRows, last_row - row),
+            sums,
+            kCols,
+            k > 0};
   }
 
   // The depth goes in slices: a panel's slice stays in L1 for all rows, and the rows' slice in L2
@@ -129,7 +144,8 @@ class Gemm {
     alignas(kCacheLine) float all_sums[kMaxPanels * kMaxBlockTiles * kRows * kCols];
     alignas(kCacheLine) Element widened[Engine::kWidensWeights ? kSliceBytes / sizeof(Element) : 1];
     [[maybe_unused]] const typename Engine::Session session;
-    const int blocks = gemm.weights_.blocks, slice = ceil_div(blocks, ceil_div(blocks, kSliceBlocks));
+    const int blocks = gemm.weights_.blocks,
+              slice = ceil_div(blocks, ceil_div(blocks, kSliceBlocks));
     for (int first = 0; first < blocks; first += slice) {
       const int count = std::min(slice, blocks - first);
       const bool last_slice = first + count == blocks;
@@ -139,14 +155,16 @@ class Gemm {
         const bool wraps = column + kCols == block.last_column;
         const int next_column = wraps && !last_slice ? block.first_column : column + kCols;
         const int next_first = !wraps ? first : last_slice ? 0 : first + count;
-        Prefetcher ahead(gemm.weights_.at(next_column, next_first), slice * Panels<Engine>::kBlockBytes, block.row_tiles());
+        Prefetcher ahead(gemm.weights_.at(next_column, next_first),
+                         slice * Panels<Engine>::kBlockBytes, block.row_tiles());
         const Element* right = gemm.weights_.at(column, first);
         if constexpr (Engine::kWidensWeights) {
           gemm.weights_.widen(gemm.engine_, column, first, count, widened);
           right = widened;
         }
         for (int row = block.first_row; row < block.last_row; row += kRows, sums += kRows * kCols) {
-          const Tile<Element> tile = gemm.tile_at(row, block.last_row, first * kDepth, count * kDepth, right, sums);
+          const Tile<Element> tile =
+              gemm.tile_at(row, block.last_row, first * kDepth, count * kDepth, right, sums);
           const int finished_rows = last_slice ? tile.rows : 0;
           ahead.step();
           for (int i = 0; i < finished_rows; ++i) epilogue.prefetch(row + i, column);
@@ -181,7 +199,8 @@ class Gemm {
       Prefetcher ahead(gemm.weights_.at(column + kCols, 0), groups * Panels<Engine>::kBlockBytes,
                        block.row_tiles() * groups);
       for (int row = block.first_row; row < block.last_row; row += kRows, turn ^= 1) {
-        const Tile<Element> tile = gemm.tile_at(row, block.last_row, 0, gemm.left_.padded_depth(), gemm.weights_.at(column, 0), both_sums[turn]);
+        const Tile<Element> tile = gemm.tile_at(row, block.last_row, 0, gemm.left_.padded_depth(),
+                                                gemm.weights_.at(column, 0), both_sums[turn]);
         Engine::multiply(tile, [&]() __attribute__((always_inline)) {
           ahead.step();
           finish_rows(rows_per_group);
@@ -200,9 +219,12 @@ class Gemm {
       const int column = first_column + j;
       Vec sum = load(sums + j);
       if constexpr (Engine::kPaired) {
-        sum = (sum - row_terms_[row].excess - load(weights_.excess + column)) * row_terms_[row].scale;
+        sum =
+            (sum - row_terms_[row].excess - load(weights_.excess + column)) * row_terms_[row].scale;
       } else if constexpr (kInteger<Engine>) {
-        sum = to_floats(bit_cast<Ints>(bit_cast<Bits>(sum) - bit_cast<Bits>(load(weights_.excess + column)))) * row_terms_[row].scale;
+        sum = to_floats(bit_cast<Ints>(bit_cast<Bits>(sum) -
+                                       bit_cast<Bits>(load(weights_.excess + column)))) *
+              row_terms_[row].scale;
       }
       epilogue(row, column, sum * load(weights_.scale + column) + load(weights_.bias + column));
     }

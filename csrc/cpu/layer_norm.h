@@ -17,7 +17,8 @@ FUSED_VIT_INLINE Vec sum_row(const float* row, int width, Term term) {
 #pragma GCC unroll 4
     for (int j = 0; j < 4; ++j) sums[j] += term(load(row + i + j * kLanes));
   }
-  for (; i < width; i += kLanes) sums[0] += keep_first(term(load(row + i, width - i)), width - i, 0);
+  for (; i < width; i += kLanes)
+    sums[0] += keep_first(term(load(row + i, width - i)), width - i, 0);
   return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
@@ -31,7 +32,8 @@ FUSED_VIT_INLINE void normalize_row(const float* row, int width, const NormView 
   }
   const float count = static_cast<float>(width);
   const Vec mean = sum_row(row, width, [](Vec x) { return x; }) / count;
-  const float variance = sum_row(row, width, [&](Vec x) { return (x - mean) * (x - mean); })[0] / count;
+  const float variance =
+      sum_row(row, width, [&](Vec x) { return (x - mean) * (x - mean); })[0] / count;
   const float factor = 1 / __builtin_sqrtf(variance + norm.epsilon);
   for (int i = 0; i < width; i += kLanes) {
     const int left = width - i;
@@ -47,13 +49,15 @@ void for_each_row(const RowSource& in, int threads, const Body& body) {
   const int piece_rows = ceil_div(8192, in.width);  // about a microsecond
   parallel_for(threads, ceil_div(rows, piece_rows), [&](int piece, int) {
     for (int row = piece * piece_rows; row < std::min(rows, (piece + 1) * piece_rows); ++row) {
-      body(row, in.data + (int64_t{row / in.count} * in.stride + row % in.count) * in.width, piece * piece_rows);
+      body(row, in.data + (int64_t{row / in.count} * in.stride + row % in.count) * in.width,
+           piece * piece_rows);
     }
   });
 }
 
 template <class Engine>
-void layer_norm(const RowSource& in, const NormView& norm, const RowWriter<Engine>& shared, int threads) {
+void layer_norm(const RowSource& in, const NormView& norm, const RowWriter<Engine>& shared,
+                int threads) {
   for_each_row(in, threads, [&](int row, const float* values, int first_row) {
     const RowWriter<Engine> out = shared;
     const int slot = out.kRotates ? first_row : row;

@@ -48,8 +48,9 @@ struct Left {
   size_t strip_stride() const { return size_t{kGroupElements} * groups; }
 
   FUSED_VIT_INLINE Element* at(unsigned row, unsigned k) const {
-    return data + row / Engine::kStripRows * strip_stride() + row % Engine::kStripRows * Engine::kGroup +
-           size_t{k / Engine::kGroup} * kGroupElements + k % Engine::kGroup;
+    return data + row / Engine::kStripRows * strip_stride() +
+           row % Engine::kStripRows * Engine::kGroup + size_t{k / Engine::kGroup} * kGroupElements +
+           k % Engine::kGroup;
   }
 
   Element* data;
@@ -75,7 +76,8 @@ struct Right {
   int padded_depth() const { return groups * Engine::kGroup; }
 
   FUSED_VIT_INLINE Element* group(unsigned column, unsigned k) const {
-    return data + (size_t{column / Engine::kTileCols} * groups + k / Engine::kGroup) * kGroupElements;
+    return data +
+           (size_t{column / Engine::kTileCols} * groups + k / Engine::kGroup) * kGroupElements;
   }
 
   // kLanes columns of rows k and k + 1, for an even k.

@@ -45,10 +45,10 @@ Packed::Packed(const Kernels& kernels, const Linear& linear, int group, int grou
   madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 
   const Spread spread{linear, group, group_stride};
-  kernels.pack(
-      {read_spread, &spread, linear.scale.data(), linear.bias.data(), inputs, linear.outputs,
- linear.quantized ? linear.quantized->codes.data() : nullptr, linear.quantized ? linear.quantized->scales.data() : nullptr}, data,
-      num_threads());
+  kernels.pack({read_spread, &spread, linear.scale.data(), linear.bias.data(), inputs,
+                linear.outputs, linear.quantized ? linear.quantized->codes.data() : nullptr,
+                linear.quantized ? linear.quantized->scales.data() : nullptr},
+               data, num_threads());
   view_ = {data, inputs, linear.outputs};
 }
 

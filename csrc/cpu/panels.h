@@ -21,11 +21,13 @@ class Panels {
  public:
   using Element = typename Engine::Element;
   static constexpr int kBlockDepth = kBits ? kRotationBlock : Engine::kGroup;
-  static constexpr size_t kBlockBytes =
-      kBits ? (kCodeWords + kGroupWords) * kCols * sizeof(uint32_t) : Right<Engine>::kGroupElements * sizeof(Element);
+  static constexpr size_t kBlockBytes = kBits
+                                            ? (kCodeWords + kGroupWords) * kCols * sizeof(uint32_t)
+                                            : Right<Engine>::kGroupElements * sizeof(Element);
 
   static size_t bytes(int inputs, int outputs) {
-    return 3 * sizeof(float) * padded(outputs) + kBlockBytes * ceil_div(inputs, kBlockDepth) * ceil_div(outputs, kCols);
+    return 3 * sizeof(float) * padded(outputs) +
+           kBlockBytes * ceil_div(inputs, kBlockDepth) * ceil_div(outputs, kCols);
   }
 
   explicit Panels(const PackedLinear& linear)
@@ -67,8 +69,10 @@ class Panels {
           const Bits codes = bit_cast<Bits>(load(words + word * kCols));
           const auto value = [&](int i) __attribute__((always_inline)) {
             if constexpr (kBits == 8) return to_floats(bit_cast<Ints>(codes << (24 - 8 * i)) >> 24);
-            const Bits line = bit_cast<Bits>(load(words + (kCodeWords + word * kPerWord / kInt4Group) * kCols));
-            return to_floats(bit_cast<Ints>(codes >> 4 * i & 15)) * bit_cast<Vec>(line << 16) + bit_cast<Vec>(line & 0xffff0000);
+            const Bits line =
+                bit_cast<Bits>(load(words + (kCodeWords + word * kPerWord / kInt4Group) * kCols));
+            return to_floats(bit_cast<Ints>(codes >> 4 * i & 15)) * bit_cast<Vec>(line << 16) +
+                   bit_cast<Vec>(line & 0xffff0000);
           };
 #pragma GCC unroll 4
           for (int i = 0; i < kPerWord; i += 2) {
@@ -95,11 +99,13 @@ class Panels {
       float even[kPackColumns], odd[kPackColumns];
       linear.read(linear.context, k, first, count, even);
       linear.read(linear.context, k + 1, first, count, odd);
-      for (int j = 0; j < count; j += kLanes) right.store(engine, k, first + j, load(even + j), load(odd + j));
+      for (int j = 0; j < count; j += kLanes)
+        right.store(engine, k, first + j, load(even + j), load(odd + j));
     }
     if constexpr (Engine::kPaired) {
       for (int column = first; column < first + count; column += kLanes) {
-        Engine::balance_columns(at(column, 0) + column % kCols, right.padded_depth(), scale + column, excess + column);
+        Engine::balance_columns(at(column, 0) + column % kCols, right.padded_depth(),
+                                scale + column, excess + column);
       }
     }
   }
@@ -115,16 +121,19 @@ class Panels {
         const int8_t* codes = linear.codes + block * kCodeWords * 4 * stride + column;
         int32_t total = 0;
 #pragma GCC unroll 8
-        for (int i = 0; i < kCodeWords * 4; ++i) total += words[i / 4 * kCols * 4 + i % 4] = codes[i * stride];
+        for (int i = 0; i < kCodeWords * 4; ++i)
+          total += words[i / 4 * kCols * 4 + i % 4] = codes[i * stride];
         totals[column - first] += total;
         for (int group = 0; group < kGroupWords; ++group) {
-          std::memcpy(words + (kCodeWords + group) * kCols * 4, linear.code_scales + (block * kGroupWords + group) * stride + column, 4);
+          std::memcpy(words + (kCodeWords + group) * kCols * 4,
+                      linear.code_scales + (block * kGroupWords + group) * stride + column, 4);
         }
       }
     }
     for (int column = first; column < last && kBits == 8; ++column) {
       scale[column] *= bit_cast<float>(linear.code_scales[column]);
-      if constexpr (kInteger<Engine>) excess[column] = bit_cast<float>(totals[column - first] * Engine::kZeroPoint);
+      if constexpr (kInteger<Engine>)
+        excess[column] = bit_cast<float>(totals[column - first] * Engine::kZeroPoint);
     }
   }
 

@@ -48,7 +48,8 @@ struct OuterProducts : Format {
  private:
   template <int Rows>
   __attribute__((noinline)) static void multiply_rows(const Tile<Element>& tile) {
-    constexpr int kVecs = Format::kTileVecs, kWords = Format::kGroup * sizeof(Element) / sizeof(float);
+    constexpr int kVecs = Format::kTileVecs,
+                  kWords = Format::kGroup * sizeof(Element) / sizeof(float);
     Vec sums[Rows][kVecs] = {};
     const float* left = reinterpret_cast<const float*>(tile.left);
     const float* right = reinterpret_cast<const float*>(tile.right);

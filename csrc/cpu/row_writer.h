@@ -47,12 +47,14 @@ class RowWriter {
   static constexpr bool kNeedsFinish = kRotates || Engine::kPaired;
 
   static size_t bytes(int rows, int depth) {
-    return left_bytes(rows, depth) + terms_bytes(rows) + (kRotates ? sizeof(float) * rows * staged_stride(depth) : 0);
+    return left_bytes(rows, depth) + terms_bytes(rows) +
+           (kRotates ? sizeof(float) * rows * staged_stride(depth) : 0);
   }
 
   RowWriter(const Engine& engine, const Operand& operand)
       : left(operand.data, padded(operand.depth)),
-        terms(reinterpret_cast<RowTerms*>(static_cast<char*>(operand.data) + left_bytes(operand.rows, operand.depth))),
+        terms(reinterpret_cast<RowTerms*>(static_cast<char*>(operand.data) +
+                                          left_bytes(operand.rows, operand.depth))),
         engine_(engine),
         rows_(operand.rows),
         staged_(reinterpret_cast<float*>(terms) + terms_bytes(operand.rows) / sizeof(float)),
@@ -103,7 +105,8 @@ class RowWriter {
       auto* at = to.at(row, 0);
       for (int k = 0; k < to.padded_depth(); k += Engine::kGroup, at += to.kGroupElements) {
 #pragma GCC unroll 16
-        for (int i = 0; i < Engine::kGroup; i += kLanes) engine.store_left(at + i, load(values + k + i) * factor);
+        for (int i = 0; i < Engine::kGroup; i += kLanes)
+          engine.store_left(at + i, load(values + k + i) * factor);
       }
     }
   }
@@ -113,7 +116,8 @@ class RowWriter {
     if constexpr (kNeedsFinish) {
       constexpr int kRows = 4;
       parallel_for(threads, ceil_div(rows_, kRows), [&](int piece, int) {
-        for (int row = piece * kRows; row < std::min(rows_, (piece + 1) * kRows); ++row) finish(row);
+        for (int row = piece * kRows; row < std::min(rows_, (piece + 1) * kRows); ++row)
+          finish(row);
       });
     }
   }
@@ -124,7 +128,8 @@ class RowWriter {
  private:
   static int padded(int depth) { return kRotates ? round_up(depth, kRotationBlock) : depth; }
   static size_t left_bytes(int rows, int depth) {
-    return round_up(Left<Engine>::elements(rows, padded(depth)) * sizeof(typename Engine::Element), kCacheLine);
+    return round_up(Left<Engine>::elements(rows, padded(depth)) * sizeof(typename Engine::Element),
+                    kCacheLine);
   }
   static size_t terms_bytes(int rows) { return round_up(rows * sizeof(RowTerms), kCacheLine); }
   // An odd number of cache lines, so that a column spreads over all cache sets.

@@ -59,7 +59,9 @@ bool spin_until(Condition done, std::chrono::steady_clock::duration limit) {
 // Pieces [begin, end) in one word. The owner takes from the front and helpers from the back.
 class alignas(128) Share {
  public:
-  void reset(int64_t begin, int64_t end) { bounds_.store(end << 32 | begin, std::memory_order_relaxed); }
+  void reset(int64_t begin, int64_t end) {
+    bounds_.store(end << 32 | begin, std::memory_order_relaxed);
+  }
 
   bool take(bool from_front, int longest_run, int& first, int& last) {
     int64_t bounds = bounds_.load(std::memory_order_relaxed);
@@ -108,8 +110,8 @@ class Pool {
     for (int i = 0; i < threads_; ++i) {
       Share& share = shares_[(thread + i) % threads_];
       for (int first, last; share.take(/*from_front=*/i == 0, longest_run_, first, last);) {
-task_(context_, first, last, thread);
-}
+        task_(context_, first, last, thread);
+      }
     }
   }
 
@@ -205,8 +207,8 @@ void run_pieces(int threads, int pieces, int longest_run, Task task, const void*
   }
   const FlushSubnormals flush;
   for (int first = 0; first < pieces; first += longest_run) {
-task(context, first, std::min(pieces, first + longest_run), 0);
-}
+    task(context, first, std::min(pieces, first + longest_run), 0);
+  }
 }
 
 }  // namespace fused_vit::cpu

@@ -50,7 +50,8 @@ class EngineKernels final : public Kernels {
 
   void gemm(const Operand& in, const PackedLinear& linear, const RowTarget& out,
             int threads) const override {
-    Gemm<Engine>(engine_, in, linear).run(out.first, out.last, StoreRows{out, linear.outputs}, threads);
+    Gemm<Engine>(engine_, in, linear)
+        .run(out.first, out.last, StoreRows{out, linear.outputs}, threads);
   }
   void gemm(const Operand& in, const PackedLinear& linear, Activation activation,
             const Operand& out, int threads) const override {
@@ -61,11 +62,14 @@ class EngineKernels final : public Kernels {
     } else {
       gemm.run(0, linear.outputs, StoreOperand<Engine, quick_gelu>{writer}, threads);
     }
-    for (int row = 0; row < out.rows; ++row) writer.pad_from(row, round_up(linear.outputs, Engine::kTileCols));
+    for (int row = 0; row < out.rows; ++row)
+      writer.pad_from(row, round_up(linear.outputs, Engine::kTileCols));
     writer.finish_all(threads);
   }
 
-  int head_stride(int head_size) const override { return Attention<Engine>::head_stride(head_size); }
+  int head_stride(int head_size) const override {
+    return Attention<Engine>::head_stride(head_size);
+  }
   size_t attention_scratch_bytes(int keys, int head_size, int threads) const override {
     return threads * Attention<Engine>::thread_bytes(keys, head_size);
   }
@@ -137,7 +141,9 @@ const Kernels* with_rounding(const char* name, Precision precision) {
     engine.precision = to;
     return EngineKernels<Engine>(name, engine);
   };
-  static const EngineKernels<Engine> kinds[] = {rounding(Precision::kFp32), rounding(Precision::kBf16x3), rounding(Precision::kBf16), rounding(Precision::kFp16)};
+  static const EngineKernels<Engine> kinds[] = {
+      rounding(Precision::kFp32), rounding(Precision::kBf16x3), rounding(Precision::kBf16),
+      rounding(Precision::kFp16)};
   return &kinds[static_cast<int>(precision) - static_cast<int>(Precision::kFp32)];
 }
 

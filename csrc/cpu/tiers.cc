@@ -7,11 +7,21 @@
 namespace fused_vit::cpu {
 
 // tier.cc, once for each instruction set. Those that this compiler or machine lacks are null.
-namespace portable { Offers offer(Precision precision); }
-namespace avx2 { __attribute__((weak)) Offers offer(Precision precision); }
-namespace avx512 { __attribute__((weak)) Offers offer(Precision precision); }
-namespace avx512_dots { __attribute__((weak)) Offers offer(Precision precision); }
-namespace amx { __attribute__((weak)) Offers offer(Precision precision); }
+namespace portable {
+Offers offer(Precision precision);
+}
+namespace avx2 {
+__attribute__((weak)) Offers offer(Precision precision);
+}
+namespace avx512 {
+__attribute__((weak)) Offers offer(Precision precision);
+}
+namespace avx512_dots {
+__attribute__((weak)) Offers offer(Precision precision);
+}
+namespace amx {
+__attribute__((weak)) Offers offer(Precision precision);
+}
 
 namespace {
 
@@ -47,8 +57,11 @@ const char* name_of(Isa isa) { return kIsaNames[static_cast<int>(isa)]; }
 Isa best_isa() {
   static const Isa best = [] {
     const char* cap = std::getenv("FUSED_VIT_ISA");
-    const Isa detected = detect_isa(cap && *cap ? parse_enum<Isa>("FUSED_VIT_ISA", cap, kIsaNames) : Isa::kAmx);
-    return std::find_if(std::begin(kTiers), std::end(kTiers), [&](const auto& tier) { return tier.offer && tier.isa <= detected; })->isa;
+    const Isa detected =
+        detect_isa(cap && *cap ? parse_enum<Isa>("FUSED_VIT_ISA", cap, kIsaNames) : Isa::kAmx);
+    return std::find_if(std::begin(kTiers), std::end(kTiers),
+                        [&](const auto& tier) { return tier.offer && tier.isa <= detected; })
+        ->isa;
   }();
   return best;
 }

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "core/precision.h"
-#include "cpu/processor.h"
 #include "cpu/kernels.h"
+#include "cpu/processor.h"
 
 namespace fused_vit::cpu {
 

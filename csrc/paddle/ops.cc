@@ -28,8 +28,9 @@ fv_dtype dtype_of(const Tensor& tensor, const char* role) {
   if (tensor.dtype() == DataType::FLOAT16) return FV_FLOAT16;
   if (tensor.dtype() == DataType::BFLOAT16) return FV_BFLOAT16;
   if (tensor.dtype() == DataType::INT64) return FV_INT64;
-  PADDLE_THROW(common::errors::InvalidArgument("%s must be float32, float16 or bfloat16, but got %s.",
-                                               role, phi::DataTypeToString(tensor.dtype())));
+  PADDLE_THROW(
+      common::errors::InvalidArgument("%s must be float32, float16 or bfloat16, but got %s.", role,
+                                      phi::DataTypeToString(tensor.dtype())));
 }
 
 phi::DenseTensor& dense(const Tensor& tensor) {
@@ -59,21 +60,24 @@ PackCache::Model packed_model(const std::string& description, const std::vector<
   weights.reserve(tensors.size());
   for (const Tensor& tensor : tensors) {
     weights.push_back({view_of(tensor, "A weight"), tensor.numel() * phi::SizeOf(tensor.dtype()),
-                       dense(tensor).InplaceVersionCounter().CurrentVersion(), dense(tensor).Holder()});
+                       dense(tensor).InplaceVersionCounter().CurrentVersion(),
+                       dense(tensor).Holder()});
   }
   return PackCache::instance().find(description, weights, [&] {
     std::vector<fv_tensor> views;
     for (const Weight& weight : weights) views.push_back(weight.view);
     fv_model* model;
-    check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()), {FV_CPU, nullptr}, &model));
+    check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()),
+                          {FV_CPU, nullptr}, &model));
     return PackCache::Model(model, fv_model_destroy);
   });
 }
 
 Tensor run(const std::string& description, const std::vector<Tensor>& weights, const Tensor& x,
            const Tensor* positions, fv_readout readout) try {
-  const fv_call call{view_of(x, "The input"), positions ? view_of(*positions, "pos_embed") : fv_tensor{},
-                     readout, fv_num_threads()};
+  const fv_call call{view_of(x, "The input"),
+                     positions ? view_of(*positions, "pos_embed") : fv_tensor{}, readout,
+                     fv_num_threads()};
   const PackCache::Model model = packed_model(description, weights);
   const phi::Place place = weights.front().place();
   fv_plan plan;
@@ -83,7 +87,8 @@ Tensor run(const std::string& description, const std::vector<Tensor>& weights, c
   if (out.numel() == 0) return out;
   Tensor workspace = paddle::experimental::empty(Shape{static_cast<int64_t>(plan.workspace_bytes)},
                                                  DataType::UINT8, place);
-  check(fv_model_run(model.get(), &call, out.data<float>(), workspace.data(), plan.workspace_bytes));
+  check(
+      fv_model_run(model.get(), &call, out.data<float>(), workspace.data(), plan.workspace_bytes));
   return out;
 } catch (const common::enforce::EnforceNotMet&) {
   throw;

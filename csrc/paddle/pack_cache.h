@@ -83,15 +83,18 @@ class PackCache {
     }
 
     bool has_addresses_of(const std::vector<Weight>& others) const {
-      return std::equal(weights.begin(), weights.end(), others.begin(), others.end(),
-                        [](const Weight& a, const Weight& b) { return a.view.data == b.view.data; });
+      return std::equal(
+          weights.begin(), weights.end(), others.begin(), others.end(),
+          [](const Weight& a, const Weight& b) { return a.view.data == b.view.data; });
     }
   };
 
   static uint64_t stamp_of(const std::vector<Weight>& weights) {
     constexpr size_t kSamples = 16;  // each is a cache miss, on every call
     uint64_t stamp = 0;
-    const auto mix = [&](uint64_t word) { stamp = ((stamp ^ word) + (stamp >> 29)) * 0x9e3779b97f4a7c15; };
+    const auto mix = [&](uint64_t word) {
+      stamp = ((stamp ^ word) + (stamp >> 29)) * 0x9e3779b97f4a7c15;
+    };
     for (const Weight& weight : weights) {
       mix(weight.version);
       mix(weight.view.dtype);
@@ -100,7 +103,8 @@ class PackCache {
       for (size_t i = 0; i < std::min(words, kSamples); ++i) {
         uint32_t word;
         const size_t at = words <= kSamples ? i : i * (words - 1) / (kSamples - 1);
-        std::memcpy(&word, static_cast<const char*>(weight.view.data) + at * sizeof word, sizeof word);
+        std::memcpy(&word, static_cast<const char*>(weight.view.data) + at * sizeof word,
+                    sizeof word);
         mix(word);
       }
     }

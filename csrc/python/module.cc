@@ -31,8 +31,10 @@ fv_dtype dtype_named(const std::string& name) {
 fv_tensor view(const RawTensor& raw) {
   const auto& [address, dtype, shape] = raw;
   if (shape.size() > FV_MAX_RANK) throw py::value_error("The tensor has too many dimensions.");
-  fv_tensor tensor{reinterpret_cast<const void*>(address), dtype_named(dtype),
-                   static_cast<int>(shape.size()), {}};
+  fv_tensor tensor{reinterpret_cast<const void*>(address),
+                   dtype_named(dtype),
+                   static_cast<int>(shape.size()),
+                   {}};
   std::copy(shape.begin(), shape.end(), tensor.shape);
   return tensor;
 }
@@ -40,11 +42,16 @@ fv_tensor view(const RawTensor& raw) {
 fv_call make_call(const RawTensor& input, const std::optional<RawTensor>& positions,
                   std::tuple<int, int, bool> readout, uintptr_t stream, uintptr_t stage_seconds) {
   const auto [first, count, mean] = readout;
-  return {view(input), positions ? view(*positions) : fv_tensor{}, {first, count, mean},
-          fv_num_threads(), reinterpret_cast<void*>(stream), reinterpret_cast<double*>(stage_seconds)};
+  return {view(input),
+          positions ? view(*positions) : fv_tensor{},
+          {first, count, mean},
+          fv_num_threads(),
+          reinterpret_cast<void*>(stream),
+          reinterpret_cast<double*>(stage_seconds)};
 }
 
-std::vector<std::pair<std::string, std::string>> choices(const char* precision, const std::string& dtype, int device) {
+std::vector<std::pair<std::string, std::string>> choices(const char* precision,
+                                                         const std::string& dtype, int device) {
   std::vector<std::pair<std::string, std::string>> all;
   for (fv_choice choice;; all.emplace_back(choice.precision, choice.kernel)) {
     check(fv_choose(precision, dtype_named(dtype), device, static_cast<int>(all.size()), &choice));
@@ -53,13 +60,15 @@ std::vector<std::pair<std::string, std::string>> choices(const char* precision, 
 }
 
 // Returns the shapes of the codes and the scales, and fills them if their addresses are given.
-auto quantize(const char* precision, const RawTensor& weight, uintptr_t codes_address, uintptr_t scales_address) {
+auto quantize(const char* precision, const RawTensor& weight, uintptr_t codes_address,
+              uintptr_t scales_address) {
   const fv_tensor floats = view(weight);
   fv_tensor codes{}, scales{};
   codes.data = reinterpret_cast<void*>(codes_address);
   scales.data = reinterpret_cast<void*>(scales_address);
   check(fv_quantize(precision, &floats, &codes, &scales));
-  return std::make_pair(std::vector<int64_t>(codes.shape, codes.shape + codes.rank), std::vector<int64_t>(scales.shape, scales.shape + scales.rank));
+  return std::make_pair(std::vector<int64_t>(codes.shape, codes.shape + codes.rank),
+                        std::vector<int64_t>(scales.shape, scales.shape + scales.rank));
 }
 
 class Model {
@@ -67,7 +76,8 @@ class Model {
   Model(const std::string& description, const std::vector<RawTensor>& weights, int device) {
     std::vector<fv_tensor> views(weights.size());
     std::transform(weights.begin(), weights.end(), views.begin(), view);
-    check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()), {device, nullptr}, &model_));
+    check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()),
+                          {device, nullptr}, &model_));
   }
   Model(const Model&) = delete;
   ~Model() { fv_model_destroy(model_); }
@@ -92,9 +102,12 @@ class Model {
 PYBIND11_MODULE(FUSED_VIT_MODULE, module) {
   const auto without_gil = py::call_guard<py::gil_scoped_release>();
 
-  py::class_<fv_call>(module, "Call", py::module_local()).def(py::init(&make_call), "input"_a, "positions"_a, "readout"_a, "stream"_a = 0, "stage_seconds"_a = 0);
+  py::class_<fv_call>(module, "Call", py::module_local())
+      .def(py::init(&make_call), "input"_a, "positions"_a, "readout"_a, "stream"_a = 0,
+           "stage_seconds"_a = 0);
   py::class_<Model>(module, "Model", py::module_local())
-      .def(py::init<const std::string&, const std::vector<RawTensor>&, int>(), "description"_a, "weights"_a, "device"_a = int{FV_CPU})
+      .def(py::init<const std::string&, const std::vector<RawTensor>&, int>(), "description"_a,
+           "weights"_a, "device"_a = int{FV_CPU})
       .def("plan", &Model::plan)
       .def("run", &Model::run, without_gil);
 
@@ -105,6 +118,8 @@ PYBIND11_MODULE(FUSED_VIT_MODULE, module) {
     check(fv_isa(&name));
     return name;
   });
+  module.def("cuda_version", fv_cuda_version);
+  module.def("cuda_absence", fv_cuda_absence);
   module.def("num_threads", fv_num_threads);
   module.def("set_num_threads", [](int threads) { check(fv_set_num_threads(threads)); });
   module.def("measure_ceiling", [](const char* precision) {

@@ -1,0 +1,84 @@
+#include "cuda/library.h"
+
+#include "core/error.h"
+
+namespace fused_vit::cuda {
+namespace {
+
+void check(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) throw std::bad_alloc();
+  if (status != CUBLAS_STATUS_SUCCESS)
+    throw std::runtime_error(join("cuBLASLt: ", cublasLtGetStatusString(status), "."));
+}
+
+cudaDataType_t type_of(const Matrix& matrix) {
+  constexpr cudaDataType_t kTypes[] = {CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF, CUDA_R_8I, CUDA_R_32I};
+  return kTypes[static_cast<int>(matrix.type)];
+}
+
+template <class Value>
+void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, Value value) {
+  check(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value));
+}
+
+template <class Value>
+void set(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttributes_t attribute,
+         Value value) {
+  check(cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value));
+}
+
+}  // namespace
+
+Library::Library(size_t workspace_bytes) : workspace_bytes_(workspace_bytes) {
+  check(cublasLtCreate(&handle_));
+}
+
+Library::~Library() { cublasLtDestroy(handle_); }
+
+// cuBLASLt is column-major, so it computes out^T = weights * left^T. With the depth contiguous in
+// both operands that is its "TN" form, the only one that it has for int8.
+void Library::multiply(const Matrix& left, int rows, const void* weights, const void* bias,
+                       const Matrix& out, void* workspace, cudaStream_t stream) const {
+  const bool integers = left.type == Type::kInt8;
+  const int depth = left.stride();
+  cublasLtMatmulDescOpaque_t operation;
+  check(cublasLtMatmulDescInit(&operation, integers ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F,
+                               integers ? CUDA_R_32I : CUDA_R_32F));
+  set(&operation, CUBLASLT_MATMUL_DESC_TRANSA, int32_t{CUBLAS_OP_T});
+  if (bias) {
+    set(&operation, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+    set(&operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  }
+  cublasLtMatrixLayoutOpaque_t a, b, d;
+  check(cublasLtMatrixLayoutInit(&a, type_of(left), depth, out.width, depth));
+  check(cublasLtMatrixLayoutInit(&b, type_of(left), depth, rows, depth));
+  check(cublasLtMatrixLayoutInit(&d, type_of(out), out.width, rows, out.width));
+
+  const cublasLtMatmulAlgo_t algorithm = [&] {
+    const std::array<int, 6> key{
+        rows,           out.width, depth, static_cast<int>(left.type), static_cast<int>(out.type),
+        bias != nullptr};
+    std::lock_guard<std::mutex> lock(mutex_);
+    if (const auto known = algorithms_.find(key); known != algorithms_.end()) return known->second;
+    cublasLtMatmulPreferenceOpaque_t preference;
+    check(cublasLtMatmulPreferenceInit(&preference));
+    set(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{workspace_bytes_});
+    // A split depth must be summed in the compute type, not in a 16-bit output's.
+    set(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+        uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    cublasLtMatmulHeuristicResult_t best;
+    int found = 0;
+    check(cublasLtMatmulAlgoGetHeuristic(handle_, &operation, &a, &b, &d, &d, &preference, 1, &best,
+                                         &found));
+    if (found == 0) check(CUBLAS_STATUS_NOT_SUPPORTED);
+    return algorithms_[key] = best.algo;
+  }();
+
+  const float float_one = 1;
+  const int32_t integer_one = 1, zero = 0;
+  const void* one = integers ? static_cast<const void*>(&integer_one) : &float_one;
+  check(cublasLtMatmul(handle_, &operation, one, weights, &a, left.data, &b, &zero, out.data, &d,
+                       out.data, &d, &algorithm, workspace, workspace_bytes_, stream));
+}
+
+}  // namespace fused_vit::cuda

@@ -1,0 +1,88 @@
+// A linear layer on the device: its packed weights, and the choice of who multiplies by them.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "core/precision.h"
+#include "cuda/library.h"
+#include "cuda/runtime.h"
+
+namespace fused_vit::cuda {
+
+enum class Route { kFastest, kLibrary, kLargeTiles, kSmallTiles };
+
+// What all of a model's stages share.
+class Context {
+ public:
+  Context(int device, int capability, Precision precision, Route route);
+
+  // The first of `routes` if the stream is being captured and this shape is new. Otherwise the one
+  // that `run` was fastest with, the first time that the shape came.
+  Route fastest(const std::array<int, 4>& shape, const std::vector<Route>& routes,
+                const std::function<void(Route)>& run, cudaStream_t stream) const;
+
+  const int device;
+  const bool tensor_cores;  // sm_80 and newer
+  const Precision precision;
+  const Route route;
+  const Library library;
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::map<std::array<int, 4>, Route> fastest_;
+};
+
+// The left operand of a product.
+struct Operand {
+  Matrix values;
+  float* row_scales;  // int8 only
+  int rows;
+};
+
+// Where a product may work.
+struct Workbench {
+  void* library_workspace;
+  cudaStream_t stream;
+};
+
+class DeviceLinear {
+ public:
+  // With `group` and `group_stride`, each run of `group` outputs starts at a multiple of the
+  // stride.
+  DeviceLinear(const Context& context, const Linear& linear, int group = 1, int group_stride = 1);
+
+  int outputs() const { return outputs_; }  // padded
+  bool rotates() const { return bits_ < 16; }
+  // Its input's layout, without memory.
+  Matrix input() const { return input_; }
+  size_t sums_bytes(size_t rows) const { return sizeof(float) * rows * outputs_; }
+
+  // Leaves 32-bit sums, for the kernel that reads them to finish.
+  void multiply(const Operand& in, void* sums, const Workbench& bench) const;
+  Product product(void* sums, const float* row_scales) const;
+
+  // out = activation(in * weights + bias), by way of `sums` if it is needed.
+  bool needs_sums(const Matrix& out) const;
+  void apply(const Operand& in, std::optional<Activation> activation, const Matrix& out, void* sums,
+             const Workbench& bench) const;
+
+ private:
+  void pack_floats(const Linear& linear, const std::vector<int>& places);
+  void pack_codes(const Quantized& quantized, const std::vector<int>& places,
+                  std::vector<float>& scale);
+  void run_own(const Operand& in, const Epilogue& epilogue, const Matrix& out, Route route,
+               cudaStream_t stream) const;
+  void run_best(const Operand& in, int purpose, const std::function<void(Route)>& run,
+                cudaStream_t stream) const;
+  bool widens() const { return rotates() && input_.type != Type::kInt8; }
+
+  const Context& context_;
+  Matrix input_;
+  int outputs_, bits_;
+  DeviceArray<char> weights_, narrow_bias_;
+  DeviceArray<uint32_t> group_scales_;
+  DeviceArray<float> scale_, bias_;
+};
+
+}  // namespace fused_vit::cuda

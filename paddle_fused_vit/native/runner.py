@@ -1,0 +1,46 @@
+"""The core on NumPy arrays, without Paddle. It holds only the packed weights."""
+
+import threading
+
+import ml_dtypes
+import numpy as np
+
+from ..description import describe_encoder, packed_names
+from ..spec import Array, Readout, ViT
+from . import core
+
+STAGES = ("embed", "qkv_attention", "ffn", "layer_norm")
+
+
+def raw(array: Array) -> tuple[int, str, tuple[int, ...]]:
+    assert array.flags.c_contiguous
+    return array.ctypes.data, array.dtype.name, array.shape
+
+
+def quantize(weight: Array, precision: str) -> tuple[Array, Array]:
+    """The codes and scales that a saved static model holds for a weight of [inputs, outputs]."""
+    codes_shape, scales_shape = core.quantize(precision, raw(weight))
+    codes = np.empty(codes_shape, np.int8)
+    scales = np.empty(scales_shape, np.float32 if len(scales_shape) == 1 else ml_dtypes.bfloat16)
+    core.quantize(precision, raw(weight), codes.ctypes.data, scales.ctypes.data)
+    return codes, scales
+
+
+class Encoder:
+    def __init__(self, vit: ViT, precision: str) -> None:
+        weights = [np.ascontiguousarray(vit.weights[name]) for name in packed_names(vit.spec)]
+        self._model = core.Model(describe_encoder(vit.spec, precision), [raw(weight) for weight in weights])
+        self._positions = np.array(vit.weights["pos_embed"], order="C") if vit.spec.pos_embed else None
+        self._workspaces = threading.local()  # kept, since fresh pages cost a fault each
+
+    def __call__(self, images: Array, readout: Readout, stage_seconds: Array | None = None) -> Array:
+        """What reference.read gives. Adds the time of each of STAGES to float64 `stage_seconds`."""
+        images = np.ascontiguousarray(images)
+        positions = None if self._positions is None else raw(self._positions)
+        call = core.Call(raw(images), positions, readout, 0, 0 if stage_seconds is None else stage_seconds.ctypes.data)
+        shape, workspace_bytes = self._model.plan(call)
+        if len(getattr(self._workspaces, "memory", ())) < workspace_bytes:
+            self._workspaces.memory = np.empty(workspace_bytes, np.uint8)
+        tokens = np.empty(shape, np.float32)
+        self._model.run(call, tokens.ctypes.data, self._workspaces.memory.ctypes.data, workspace_bytes)
+        return tokens[:, 0] if readout.is_vector else tokens

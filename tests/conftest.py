@@ -1,0 +1,13 @@
+import pytest
+
+
+def pytest_addoption(parser):
+    kinds = ("cpu", "emulated-cpu", "emulated-gpu", "gpu", "rehearsal")
+    parser.addoption("--target", choices=kinds, default="cpu", help="where tests/core runs")
+    parser.addoption("--build-folder", default="build/emulated", help="the core for every target but cpu")
+    parser.addoption("--fuzz-rounds", type=int, default=200, help="damaged inputs for each reader")
+
+
+@pytest.fixture
+def fuzz_rounds(request):
+    return request.config.getoption("fuzz_rounds")

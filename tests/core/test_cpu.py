@@ -1,0 +1,104 @@
+"""What holds on the CPU alone: exact repeatability, flat memory and the thread pool."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from test_encoder import PLAIN, images_for
+
+from paddle_fused_vit import zoo
+from paddle_fused_vit.random_weights import random_weights
+
+WIDE = replace(PLAIN, img_size=(80, 88), embed_dim=136, mlp_dim=300)
+
+
+@pytest.fixture
+def set_threads(base):
+    before = base.core.num_threads()
+    yield base.core.set_num_threads
+    base.core.set_num_threads(before)
+
+
+def test_bits_depend_on_neither_threads_nor_batch_mates(target, set_threads):
+    model, images = target.encoder(WIDE, random_weights(WIDE)), images_for(WIDE, 5)
+    set_threads(1)
+    alone = np.concatenate([model(image[None]) for image in images])
+    for threads in (1, 2, 7, 64):
+        set_threads(threads)
+        np.testing.assert_array_equal(model(images), alone)
+
+
+def test_a_batch_of_many_passes(base):
+    model, images = base.encoder(WIDE, random_weights(WIDE)), images_for(WIDE, 700)
+    np.testing.assert_array_equal(model(images, (0, 1, False))[[0, 350, 699]], model(images[[0, 350, 699]], (0, 1, False)))
+
+
+@pytest.mark.parametrize("threads", [1, 64])
+def test_workspace_of_vit_base_is_under_100_mb_at_any_batch(base, set_threads, threads):
+    set_threads(threads)
+    spec = zoo.spec_of("ViT_base_patch16_224", depth=1)
+    model = base.encoder(spec, random_weights(spec)).native
+    for batch in (1, 8, 1000, 10**7):
+        assert model.plan(base.core.Call((0, "float32", (batch, 3, 224, 224)), None, (0, 1, False)))[1] < 100e6
+
+
+def test_eight_threads_on_two_models(base):
+    models = [base.encoder(WIDE, random_weights(WIDE, seed)) for seed in (0, 1)]
+    expected = [model(images_for(WIDE)) for model in models]
+
+    def run(index):
+        np.testing.assert_array_equal(models[index % 2](images_for(WIDE)), expected[index % 2])
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(run, range(64)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_fork_after_use(base, set_threads):
+    set_threads(3)
+    model = base.encoder(WIDE, random_weights(WIDE))
+    expected = model(images_for(WIDE))
+    child = multiprocessing.get_context("fork").Process(target=lambda: np.testing.assert_array_equal(model(images_for(WIDE)), expected), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_workers_fall_asleep(base, set_threads):
+    set_threads(4)
+    base.encoder(WIDE, random_weights(WIDE))(images_for(WIDE))
+
+    def states():
+        fields = (open(f"/proc/self/task/{task}/stat").read().split() for task in os.listdir("/proc/self/task"))  # noqa: SIM115
+        return {state for _, name, state, *_ in fields if name == "(fused_vit)"}
+
+    for _ in range(500):
+        if states() == {"S"}:
+            break
+        time.sleep(0.01)
+    assert states() == {"S"}
+
+
+def python(code, **environment):
+    return subprocess.run([sys.executable, "-c", f"import os, paddle_fused_vit as pfv; {code}"], env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_threads_default_to_the_allowed_cores():
+    code = "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); print(pfv.info()['threads'])"
+    assert python(code).stdout == "1\n"
+
+
+def test_isa_cap():
+    assert python("print(pfv.info()['isa'], pfv.info()['kernel'])", FUSED_VIT_ISA="portable").stdout == "portable portable\n"
+    assert "FUSED_VIT_ISA must be one of portable, avx2, avx512, amx, but got 'sse'" in python("pfv.info()", FUSED_VIT_ISA="sse").stderr
+
+
+def test_bad_thread_count(set_threads):
+    with pytest.raises(ValueError, match="must be 1 to 1024, but got 0"):
+        set_threads(0)

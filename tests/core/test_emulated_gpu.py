@@ -1,0 +1,111 @@
+"""How the CUDA backend uses the device, which only the software model can show."""
+
+import ctypes
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from targets import emulated_state
+from test_encoder import PLAIN, check, images_for
+
+from paddle_fused_vit.description import PRECISIONS
+from paddle_fused_vit.random_weights import random_weights
+from paddle_fused_vit.spec import Readout
+
+AMPERE, TURING, PASCAL, VOLTA, CONSUMER, HOPPER = range(6)
+
+
+@pytest.fixture
+def state(base):
+    state = emulated_state(base.core)
+    yield state
+    state.capturing = state.faulty = 0
+
+
+def encoder(base, precision, device=AMPERE, spec=PLAIN, kernel=None):
+    return replace(base, precision=precision, kernel=kernel, device=device).encoder(spec, random_weights(spec))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_warm_pass_only_queues_work_on_the_callers_stream(base, state, precision):
+    model = encoder(base, precision)
+    first = model(images_for(PLAIN))
+    before = (state.allocations, state.synchronisations, state.default_stream_launches)
+    np.testing.assert_array_equal(model(images_for(PLAIN)), first)
+    assert (state.allocations, state.synchronisations, state.default_stream_launches) == before
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16x3", "weight_only_int4"])
+def test_the_route_that_timing_picks_is_right(base, precision):
+    check(replace(base, precision=precision, kernel=None), PLAIN, Readout(), images_for(PLAIN))
+
+
+def test_a_new_shape_can_be_captured(base, state):
+    model = encoder(base, "fp16")
+    state.capturing = 1  # the model aborts on any allocation or wait from here on
+    assert np.isfinite(model(images_for(PLAIN))).all()
+
+
+@pytest.mark.parametrize(("precision", "kernel", "launches"), [("fp16", "cuda-small-tiles", 7), ("fp16", "cuda-library", 8), ("bf16x3", "cuda-small-tiles", 7), ("int8", None, 10)])
+def test_launches_for_each_block(base, state, precision, kernel, launches):
+    def count(depth):
+        model = encoder(base, precision, spec=replace(PLAIN, depth=depth), kernel=kernel)
+        before = state.launches
+        model(images_for(PLAIN))
+        return state.launches - before
+
+    assert count(3) - count(2) == launches
+
+
+@pytest.mark.parametrize("head_size", [32, 64, 80, 96, 128])
+def test_matrix_loads_have_no_bank_conflicts(base, state, head_size):
+    spec, before = replace(PLAIN, embed_dim=head_size, num_heads=1, depth=1), state.matrix_loads
+    encoder(base, "fp16", spec=spec, kernel="cuda-large-tiles")(images_for(spec, 1))
+    assert state.matrix_loads > before
+    assert state.bank_conflicts == 0
+
+
+def test_the_callers_device_stays_current(base, state):
+    check(replace(base, precision="fp16", kernel=None, device=VOLTA), PLAIN, Readout(), images_for(PLAIN))
+    assert state.current_device == AMPERE
+
+
+def test_auto(base):
+    def auto(dtype, device):
+        return base.core.choices("auto", dtype, device)[0][0]
+
+    assert [auto("float32", device) for device in (AMPERE, HOPPER, CONSUMER, TURING)] == ["bf16x3", "bf16x3", "fp32", "fp32"]
+    assert [auto("float16", TURING), auto("bfloat16", AMPERE), auto("bfloat16", TURING)] == ["fp16", "bf16", "fp32"]
+
+
+def test_old_cards_are_refused_by_name(base):
+    with pytest.raises(ValueError, match="sm_61, but this build needs sm_70"):
+        encoder(base, "fp32", PASCAL)
+    with pytest.raises(ValueError, match=r"bf16 needs a GPU of sm_80.*sm_75\. Use fp16"):
+        encoder(base, "bf16", TURING)
+
+
+def test_a_faulty_device_fails_the_self_check_until_it_is_well(base, state):
+    state.faulty = 1
+    with pytest.raises(RuntimeError, match="failed their self-check in fp16 on GPU 5"):
+        encoder(base, "fp16", HOPPER)
+    state.faulty = 0
+    encoder(base, "fp16", HOPPER)
+
+
+def test_a_changed_word_spoils_the_output_without_a_wait(base, state):
+    class Place(ctypes.Structure):
+        _fields_ = (("device", ctypes.c_int), ("stream", ctypes.c_void_p))
+
+    library, watch = ctypes.CDLL(base.core.__file__), ctypes.c_void_p()
+    words, output = np.arange(200, dtype=np.uint32), np.zeros(70, np.float32)
+    addresses = words.ctypes.data + 4 * np.arange(200, dtype=np.uint64)
+    assert library.fv_watch_create(ctypes.c_void_p(addresses.ctypes.data), 200, Place(0, None), ctypes.byref(watch)) == 0
+    waits = state.synchronisations
+    for changed in (0, 1):
+        words[150] += changed
+        assert library.fv_watch_check(watch, ctypes.c_void_p(output.ctypes.data), ctypes.c_int64(70), None) == 0
+        assert library.fv_watch_tripped(watch) == changed
+        assert np.isnan(output).sum() == 70 * changed
+    assert state.synchronisations == waits
+    library.fv_watch_destroy(watch)

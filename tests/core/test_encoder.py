@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from checks import assert_close, exact_weights
+
+from paddle_fused_vit import reference, zoo
+from paddle_fused_vit.random_weights import random_weights
+from paddle_fused_vit.spec import ALL_TOKENS, PATCH_MEAN, Readout
+
+PLAIN = zoo.vit_spec(img_size=(16, 24), patch_size=8, embed_dim=64, depth=2, num_heads=2, mlp_ratio=1.5, qkv_bias=True)
+ODD = replace(PLAIN, img_size=(17, 23), patch_size=5, in_chans=2, embed_dim=42, mlp_dim=77, patch_bias=False)
+FAMILIES = {
+    "plain": (PLAIN, Readout()),
+    "distilled": (replace(ODD, prefix_tokens=("cls_token", "dist_token")), Readout(0, 2)),
+    "clip": (replace(PLAIN, pre_norm_epsilon=1e-2, activation="quick_gelu"), Readout(1, 1)),
+    "cae": (replace(ODD, qkv_bias="qv", layer_scale=True, relative_bias=True, shared_relative_bias=True, pos_embed=False, final_norm=False), PATCH_MEAN),
+    "bare": (replace(PLAIN, prefix_tokens=(), qkv_bias="none", depth=1), ALL_TOKENS),
+}
+
+
+def images_for(spec, batch=3):
+    return np.random.default_rng(3).standard_normal((batch, spec.in_chans, *spec.img_size), np.float32)
+
+
+def check(target, spec, readout, images):
+    weights = random_weights(spec)
+    actual = target.encoder(spec, weights)(images, readout)
+    tokens = reference.forward_tokens(spec, exact_weights(target, weights), images.astype(np.float64))
+    assert_close(target, actual[:, 0] if readout.is_vector else actual, reference.read(tokens, readout))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(target, family):
+    spec, readout = FAMILIES[family]
+    check(target, spec, readout, images_for(spec))
+
+
+@pytest.mark.parametrize("spec", [PLAIN, ODD], ids=["plain", "odd"])
+def test_float16_images_and_weights(base, spec):
+    weights = {name: array.astype(np.float16) for name, array in random_weights(spec).items()}
+    images = images_for(spec).astype(np.float16)
+    expected = reference.forward_tokens(spec, exact_weights(base, weights), images.astype(np.float64))
+    assert_close(base, base.encoder(spec, weights)(images), expected)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_broken_image_shows_and_spares_its_batch_mates(target, poison):
+    spec = replace(ODD, depth=1)
+    model, images = target.encoder(spec, random_weights(spec)), images_for(spec)
+    clean = model(images)
+    images[1, 1, 7, 7] = poison
+    result = model(images)
+    assert np.isnan(result[1]).all()
+    np.testing.assert_array_equal(result[::2], clean[::2])
+
+
+def test_empty_batch(base):
+    assert base.encoder(PLAIN, random_weights(PLAIN))(images_for(PLAIN, 0)).shape == (0, 7, 64)
