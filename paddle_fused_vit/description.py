@@ -38,12 +38,16 @@ def packed_names(spec: ViTSpec) -> list[str]:
     return [name for name in spec.encoder_shapes() if name != "pos_embed"]
 
 
-def describe_encoder(spec: ViTSpec, precision: str) -> str:
+def is_quantized(precision: str) -> bool:
+    return "int" in precision
+
+
+def describe_encoder(spec: ViTSpec, precision: str, weights: Iterable[str] | None = None) -> str:
     height, width = (None, None) if spec.any_size else spec.img_size
     return describe(
         "encoder",
         precision,
-        packed_names(spec),
+        packed_names(spec) if weights is None else weights,
         height=height,
         width=width,
         heads=spec.num_heads,

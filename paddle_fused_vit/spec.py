@@ -168,6 +168,12 @@ class ViTSpec:
         """Equal for two specs that give the same output for the same tensor."""
         return replace(self, preprocessing=None, labels=())
 
+    @property
+    def flops(self) -> int:
+        """Of the blocks' products, for one image and all its tokens."""
+        dim, tokens = self.embed_dim, self.tokens
+        return 2 * self.depth * tokens * dim * (4 * dim + 2 * self.mlp_dim + 2 * tokens)
+
     def encoder_shapes(self) -> dict[str, Shape]:
         dim, patch = self.embed_dim, self.patch_size
         shapes: dict[str, Shape] = {"pos_embed": (1, self.tokens, dim)} if self.pos_embed else {}
@@ -226,6 +232,11 @@ class ViT(NamedTuple):
 
     spec: ViTSpec
     weights: Weights
+
+
+def is_block_matrix(name: str) -> bool:
+    """The weights that quantised precisions round."""
+    return name.endswith(("attn.qkv.weight", "attn.proj.weight", "mlp.fc1.weight", "mlp.fc2.weight"))
 
 
 def pair(size: int | tuple[int, int] | list[int]) -> tuple[int, int]:

@@ -135,6 +135,13 @@ fv_status fv_isa(const char** name) {
 int fv_cuda_version(void) { return cuda::version(); }
 const char* fv_cuda_absence(void) { return cuda::absence(); }
 
+fv_status fv_require_cuda(int major) {
+  return guarded([&] {
+    if (cuda::version() / 1000 == major) return;
+    refuse("Paddle was built with CUDA ", major, ", but paddle_fused_vit with CUDA ", cuda::version() / 1000, ". Put nvcc ", major, " on the PATH. ", cuda::kRebuildAdvice);
+  });
+}
+
 fv_status fv_watch_create(const uint32_t* const* addresses, int count, fv_place place,
                           fv_watch** watch) {
   return guarded(

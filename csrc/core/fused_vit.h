@@ -11,9 +11,6 @@ extern "C" {
 
 #define FV_API __attribute__((visibility("default")))
 
-#define FV_REBUILD_COMMAND \
-  "FUSED_VIT_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps ."
-
 enum { FV_MAX_RANK = 9 };  // Paddle's limit
 
 typedef enum { FV_OK, FV_INVALID_ARGUMENT, FV_OUT_OF_MEMORY, FV_FAILED } fv_status;
@@ -91,6 +88,8 @@ FV_API fv_status fv_isa(const char** name);
 // The CUDA runtime that was built in, as 13000 for 13.0; or 0, and then the reason.
 FV_API int fv_cuda_version(void);
 FV_API const char* fv_cuda_absence(void);
+// Fails, with the way to rebuild, unless the core was built with this major version of CUDA.
+FV_API fv_status fv_require_cuda(int major);
 
 // Notices that some words of a GPU's memory have changed, without waiting for it. fv_watch_check
 // queues a comparison; if that fails, `output` becomes NaN and fv_watch_tripped becomes true.

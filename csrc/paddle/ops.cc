@@ -6,6 +6,11 @@
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/core/dense_tensor.h"
 
+#if defined(PADDLE_WITH_CUDA)
+#include "paddle/phi/api/include/context_pool.h"
+#include "paddle/phi/core/cuda_stream.h"
+#endif
+
 namespace fused_vit {
 namespace {
 
@@ -28,6 +33,7 @@ fv_dtype dtype_of(const Tensor& tensor, const char* role) {
   if (tensor.dtype() == DataType::FLOAT16) return FV_FLOAT16;
   if (tensor.dtype() == DataType::BFLOAT16) return FV_BFLOAT16;
   if (tensor.dtype() == DataType::INT64) return FV_INT64;
+  if (tensor.dtype() == DataType::INT8) return FV_INT8;
   PADDLE_THROW(
       common::errors::InvalidArgument("%s must be float32, float16 or bfloat16, but got %s.", role,
                                       phi::DataTypeToString(tensor.dtype())));
@@ -37,7 +43,20 @@ phi::DenseTensor& dense(const Tensor& tensor) {
   return *static_cast<phi::DenseTensor*>(tensor.impl().get());
 }
 
-fv_tensor view_of(const Tensor& tensor, const char* role) {
+fv_place place_of(const phi::Place& place) {
+  if (place.GetType() == phi::AllocationType::CPU) return {FV_CPU, nullptr};
+  if (place.GetType() != phi::AllocationType::GPU) {
+    PADDLE_THROW(common::errors::InvalidArgument("The fused ops run on CPUs and NVIDIA GPUs, but the weights are on %s.", place.DebugString()));
+  }
+#if defined(PADDLE_WITH_CUDA)
+  check(fv_require_cuda(FUSED_VIT_PADDLE_CUDA_MAJOR));
+  return {place.GetDeviceId(), paddle::GetCurrentCUDAStream(place)->raw_stream()};
+#else
+  return {place.GetDeviceId(), nullptr};  // the core has no CUDA either, and says how to get it
+#endif
+}
+
+fv_tensor view_of(const Tensor& tensor, const char* role, const phi::Place& place) {
   if (!tensor.defined() || !tensor.is_dense_tensor()) {
     PADDLE_THROW(common::errors::InvalidArgument("%s must be a dense tensor.", role));
   }
@@ -47,39 +66,50 @@ fv_tensor view_of(const Tensor& tensor, const char* role) {
   if (!tensor.initialized()) {
     PADDLE_THROW(common::errors::InvalidArgument("%s has no values yet.", role));
   }
-  if (!tensor.is_cpu()) {
-    PADDLE_THROW(common::errors::InvalidArgument("%s must be on the CPU, but is on %s.", role,
-                                                 tensor.place().DebugString()));
+  if (tensor.place() != place) {
+    PADDLE_THROW(common::errors::InvalidArgument("%s is on %s, but the model is on %s. Move one of them with to().", role,
+                                                 tensor.place().DebugString(), place.DebugString()));
   }
   view.data = tensor.data();
   return view;
 }
 
-PackCache::Model packed_model(const std::string& description, const std::vector<Tensor>& tensors) {
+Packed pack(const std::string& description, const std::vector<Weight>& weights, fv_place place) {
+  std::vector<fv_tensor> views;
+  for (const Weight& weight : weights) views.push_back(weight.view);
+  fv_model* model;
+  check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()), place, &model));
+  Packed packed{{model, fv_model_destroy}, nullptr};
+  if (place.device == FV_CPU) return packed;
+  const std::vector<const uint32_t*> words = sampled_words(weights);
+  fv_watch* watch;
+  check(fv_watch_create(words.data(), static_cast<int>(words.size()), place, &watch));
+  packed.watch = {watch, fv_watch_destroy};
+  return packed;
+}
+
+Packed find_packed(const std::string& description, const std::vector<Tensor>& tensors, fv_place place) {
+  const Packed pinned = PackCache::instance().find_pinned(description);
+  if (pinned.model) return pinned;
   std::vector<Weight> weights;
   weights.reserve(tensors.size());
   for (const Tensor& tensor : tensors) {
-    weights.push_back({view_of(tensor, "A weight"), tensor.numel() * phi::SizeOf(tensor.dtype()),
-                       dense(tensor).InplaceVersionCounter().CurrentVersion(),
-                       dense(tensor).Holder()});
+    weights.push_back({view_of(tensor, "A weight", tensors.front().place()), tensor.numel() * phi::SizeOf(tensor.dtype()),
+                       dense(tensor).InplaceVersionCounter().CurrentVersion(), dense(tensor).Holder()});
   }
-  return PackCache::instance().find(description, weights, [&] {
-    std::vector<fv_tensor> views;
-    for (const Weight& weight : weights) views.push_back(weight.view);
-    fv_model* model;
-    check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()),
-                          {FV_CPU, nullptr}, &model));
-    return PackCache::Model(model, fv_model_destroy);
-  });
+  return PackCache::instance().find(description, weights, place.device == FV_CPU, [&] { return pack(description, weights, place); });
 }
 
 Tensor run(const std::string& description, const std::vector<Tensor>& weights, const Tensor& x,
            const Tensor* positions, fv_readout readout) try {
-  const fv_call call{view_of(x, "The input"),
-                     positions ? view_of(*positions, "pos_embed") : fv_tensor{}, readout,
-                     fv_num_threads()};
-  const PackCache::Model model = packed_model(description, weights);
+  if (weights.empty() || !weights.front().initialized()) {
+    PADDLE_THROW(common::errors::InvalidArgument("The weights have no values."));
+  }
   const phi::Place place = weights.front().place();
+  const fv_place where = place_of(place);
+  const fv_call call{view_of(x, "The input", place), positions ? view_of(*positions, "pos_embed", place) : fv_tensor{},
+                     readout, fv_num_threads(), where.stream, nullptr};
+  const auto [model, watch] = find_packed(description, weights, where);
   fv_plan plan;
   check(fv_model_plan(model.get(), &call, &plan));
   Tensor out = paddle::experimental::empty(Shape(plan.shape, plan.shape + plan.rank),
@@ -89,6 +119,7 @@ Tensor run(const std::string& description, const std::vector<Tensor>& weights, c
                                                  DataType::UINT8, place);
   check(
       fv_model_run(model.get(), &call, out.data<float>(), workspace.data(), plan.workspace_bytes));
+  if (watch) check(fv_watch_check(watch.get(), out.data<float>(), out.numel(), where.stream));
   return out;
 } catch (const common::enforce::EnforceNotMet&) {
   throw;
@@ -100,7 +131,7 @@ Tensor run(const std::string& description, const std::vector<Tensor>& weights, c
 
 // `readout` is fv_readout's three numbers. `out_shape` is the output's shape after the batch,
 // which a static graph needs before any model is packed.
-std::vector<Tensor> encoder(const Tensor& x, const std::vector<Tensor>& weights,
+std::vector<Tensor> encoder(const Tensor& x, const Tensor& /*trainable*/, const std::vector<Tensor>& weights,
                             const paddle::optional<Tensor>& positions,
                             const std::string& description, const std::vector<int>& readout,
                             const std::vector<int>& /*out_shape*/) {
@@ -110,7 +141,7 @@ std::vector<Tensor> encoder(const Tensor& x, const std::vector<Tensor>& weights,
   return {run(description, weights, x, positions.get_ptr(), {readout[0], readout[1], readout[2]})};
 }
 
-std::vector<Shape> encoder_shape(const Shape& x, const std::vector<Shape>&,
+std::vector<Shape> encoder_shape(const Shape& x, const Shape&, const std::vector<Shape>&,
                                  const paddle::optional<Shape>&, const std::string&,
                                  const std::vector<int>&, const std::vector<int>& out_shape) {
   Shape shape{x.empty() ? -1 : x[0]};
@@ -118,24 +149,25 @@ std::vector<Shape> encoder_shape(const Shape& x, const std::vector<Shape>&,
   return {shape};
 }
 
-std::vector<DataType> encoder_dtype(const DataType&, const std::vector<DataType>&,
+std::vector<DataType> encoder_dtype(const DataType&, const DataType&, const std::vector<DataType>&,
                                     const paddle::optional<DataType>&) {
   return {DataType::FLOAT32};
 }
 
-std::vector<Tensor> stage(const Tensor& x, const std::vector<Tensor>& weights,
+std::vector<Tensor> stage(const Tensor& x, const Tensor& /*trainable*/, const std::vector<Tensor>& weights,
                           const std::string& description) {
   return {run(description, weights, x, nullptr, {})};
 }
 
-std::vector<Shape> stage_shape(const Shape& x, const std::vector<Shape>&) { return {x}; }
+std::vector<Shape> stage_shape(const Shape& x, const Shape&, const std::vector<Shape>&) { return {x}; }
 
-std::vector<DataType> stage_dtype(const DataType&, const std::vector<DataType>&) {
+std::vector<DataType> stage_dtype(const DataType&, const DataType&, const std::vector<DataType>&) {
   return {DataType::FLOAT32};
 }
 
-// Without a gradient op, Paddle would drop gradients silently.
-std::vector<Tensor> refuse_gradient(const Tensor&) {
+// Without a gradient op, Paddle would drop gradients silently. A static graph can't have one for a
+// list of tensors, so each op also takes Trainable: any one input that wants a gradient, if any does.
+std::vector<Tensor> refuse_gradient(const Tensor&, const Tensor&) {
   PADDLE_THROW(common::errors::Unimplemented(
       "The fused ViT is for inference and has no gradient. Train the stock model and fuse it "
       "afterwards, or freeze the fused encoder and its input with stop_gradient = True."));
@@ -148,8 +180,12 @@ extern "C" void fused_vit_forget(uintptr_t address) {
   fused_vit::PackCache::instance().forget(address);
 }
 
+extern "C" void fused_vit_pin(uintptr_t address, const char* name) { fused_vit::PackCache::instance().pin(address, name); }
+
+extern "C" void fused_vit_unpin(const char* name) { fused_vit::PackCache::instance().unpin(name); }
+
 PD_BUILD_OP(fused_vit_encoder)
-    .Inputs({"X", paddle::Vec("Weights"), paddle::Optional("Positions")})
+    .Inputs({"X", "Trainable", paddle::Vec("Weights"), paddle::Optional("Positions")})
     .Outputs({"Out"})
     .Attrs({"description: std::string", "readout: std::vector<int>", "out_shape: std::vector<int>"})
     .SetKernelFn(PD_KERNEL(fused_vit::encoder))
@@ -157,14 +193,13 @@ PD_BUILD_OP(fused_vit_encoder)
     .SetInferDtypeFn(PD_INFER_DTYPE(fused_vit::encoder_dtype));
 
 PD_BUILD_GRAD_OP(fused_vit_encoder)
-    .Inputs({paddle::Grad("Out")})
-    .Outputs({paddle::Grad("X"), paddle::Grad(paddle::Vec("Weights")),
-              paddle::Grad(paddle::Optional("Positions"))})
+    .Inputs({"Trainable", paddle::Grad("Out")})
+    .Outputs({paddle::Grad("Trainable")})
     .SetKernelFn(PD_KERNEL(fused_vit::refuse_gradient));
 
 // layer_norm, qkv_attention or ffn, as the description says.
 PD_BUILD_OP(fused_vit_stage)
-    .Inputs({"X", paddle::Vec("Weights")})
+    .Inputs({"X", "Trainable", paddle::Vec("Weights")})
     .Outputs({"Out"})
     .Attrs({"description: std::string"})
     .SetKernelFn(PD_KERNEL(fused_vit::stage))
@@ -172,6 +207,6 @@ PD_BUILD_OP(fused_vit_stage)
     .SetInferDtypeFn(PD_INFER_DTYPE(fused_vit::stage_dtype));
 
 PD_BUILD_GRAD_OP(fused_vit_stage)
-    .Inputs({paddle::Grad("Out")})
-    .Outputs({paddle::Grad("X"), paddle::Grad(paddle::Vec("Weights"))})
+    .Inputs({"Trainable", paddle::Grad("Out")})
+    .Outputs({paddle::Grad("Trainable")})
     .SetKernelFn(PD_KERNEL(fused_vit::refuse_gradient));

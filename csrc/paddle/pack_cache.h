@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstring>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -26,10 +27,28 @@ struct Weight {
   std::weak_ptr<void> memory;
 };
 
+struct Packed {
+  std::shared_ptr<const fv_model> model;
+  std::shared_ptr<const fv_watch> watch;  // on a GPU, which compares the sampled words itself
+};
+
+inline std::vector<const uint32_t*> sampled_words(const std::vector<Weight>& weights) {
+  constexpr size_t kSamples = 16;  // each is a cache miss, on every call
+  std::vector<const uint32_t*> addresses;
+  addresses.reserve(kSamples * weights.size());
+  for (const Weight& weight : weights) {
+    const size_t skipped = -reinterpret_cast<uintptr_t>(weight.view.data) % sizeof(uint32_t);
+    const auto* first = reinterpret_cast<const uint32_t*>(static_cast<const char*>(weight.view.data) + skipped);
+    const size_t words = (weight.bytes - std::min(skipped, weight.bytes)) / sizeof(uint32_t);
+    for (size_t i = 0; i < std::min(words, kSamples); ++i) {
+      addresses.push_back(first + (words <= kSamples ? i : i * (words - 1) / (kSamples - 1)));
+    }
+  }
+  return addresses;
+}
+
 class PackCache {
  public:
-  using Model = std::shared_ptr<const fv_model>;
-
   // Never destroyed: Python may report writes while the process exits.
   static PackCache& instance() {
     static PackCache* cache = [] {
@@ -42,32 +61,47 @@ class PackCache {
 
   // pack() is called if there is no current entry.
   template <class Pack>
-  Model find(const std::string& description, const std::vector<Weight>& weights, Pack pack) {
-    const uint64_t stamp = stamp_of(weights);
+  Packed find(const std::string& description, const std::vector<Weight>& weights, bool on_host, Pack pack) {
+    const uint64_t stamp = stamp_of(weights, on_host);
     std::lock_guard<std::mutex> lock(mutex_);
     for (auto entry = entries_.begin(); entry != entries_.end();) {
       const bool same_weights = entry->has_addresses_of(weights);
-      if (entry->lost_a_weight() || (same_weights && entry->stamp != stamp)) {
+      if (entry->is_void() || (same_weights && entry->stamp != stamp)) {
         entry = entries_.erase(entry);
       } else if (same_weights && entry->description == description) {
-        return entry->model;
+        return entry->packed;
       } else {
         ++entry;
       }
     }
     entries_.push_back({description, weights, stamp, pack()});
-    return entries_.back().model;
+    return entries_.back().packed;
   }
 
   // Drops whatever was packed from memory that holds this address.
   void forget(uintptr_t address) {
     std::lock_guard<std::mutex> lock(mutex_);
-    entries_.remove_if([&](const Entry& entry) {
-      return std::any_of(entry.weights.begin(), entry.weights.end(), [&](const Weight& weight) {
-        return address - reinterpret_cast<uintptr_t>(weight.view.data) < weight.bytes ||
-               weight.memory.expired();
-      });
-    });
+    entries_.remove_if([&](const Entry& entry) { return entry.holds(address) || entry.is_void(); });
+  }
+
+  // Keeps what was last packed from this address under a name of its own, past its weights' life.
+  void pin(uintptr_t address, const std::string& name) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    for (const Entry& entry : entries_) {
+      if (entry.holds(address)) pinned_[name] = entry.packed.model;
+    }
+  }
+
+  void unpin(const std::string& name) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    pinned_.erase(name);
+  }
+
+  // The model is null if there is none of that name.
+  Packed find_pinned(const std::string& name) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    const auto found = pinned_.find(name);
+    return {found == pinned_.end() ? nullptr : found->second, nullptr};
   }
 
  private:
@@ -75,44 +109,42 @@ class PackCache {
     std::string description;
     std::vector<Weight> weights;
     uint64_t stamp;
-    Model model;
+    Packed packed;
 
-    bool lost_a_weight() const {
-      return std::any_of(weights.begin(), weights.end(),
-                         [](const Weight& weight) { return weight.memory.expired(); });
+    bool is_void() const {
+      return (packed.watch && fv_watch_tripped(packed.watch.get())) ||
+             std::any_of(weights.begin(), weights.end(), [](const Weight& weight) { return weight.memory.expired(); });
+    }
+
+    bool holds(uintptr_t address) const {
+      return std::any_of(weights.begin(), weights.end(), [&](const Weight& weight) {
+        return address - reinterpret_cast<uintptr_t>(weight.view.data) < weight.bytes;
+      });
     }
 
     bool has_addresses_of(const std::vector<Weight>& others) const {
-      return std::equal(
-          weights.begin(), weights.end(), others.begin(), others.end(),
-          [](const Weight& a, const Weight& b) { return a.view.data == b.view.data; });
+      return std::equal(weights.begin(), weights.end(), others.begin(), others.end(),
+                        [](const Weight& a, const Weight& b) { return a.view.data == b.view.data; });
     }
   };
 
-  static uint64_t stamp_of(const std::vector<Weight>& weights) {
-    constexpr size_t kSamples = 16;  // each is a cache miss, on every call
+  static uint64_t stamp_of(const std::vector<Weight>& weights, bool on_host) {
     uint64_t stamp = 0;
-    const auto mix = [&](uint64_t word) {
-      stamp = ((stamp ^ word) + (stamp >> 29)) * 0x9e3779b97f4a7c15;
-    };
+    const auto mix = [&](uint64_t word) { stamp = ((stamp ^ word) + (stamp >> 29)) * 0x9e3779b97f4a7c15; };
     for (const Weight& weight : weights) {
       mix(weight.version);
       mix(weight.view.dtype);
       for (int axis = 0; axis < weight.view.rank; ++axis) mix(weight.view.shape[axis]);
-      const size_t words = weight.bytes / sizeof(uint32_t);
-      for (size_t i = 0; i < std::min(words, kSamples); ++i) {
-        uint32_t word;
-        const size_t at = words <= kSamples ? i : i * (words - 1) / (kSamples - 1);
-        std::memcpy(&word, static_cast<const char*>(weight.view.data) + at * sizeof word,
-                    sizeof word);
-        mix(word);
-      }
+    }
+    if (on_host) {
+      for (const uint32_t* word : sampled_words(weights)) mix(*word);
     }
     return stamp;
   }
 
   std::mutex mutex_;
   std::list<Entry> entries_;
+  std::map<std::string, std::shared_ptr<const fv_model>> pinned_;
 };
 
 }  // namespace fused_vit

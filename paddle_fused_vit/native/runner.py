@@ -2,7 +2,6 @@
 
 import threading
 
-import ml_dtypes
 import numpy as np
 
 from ..description import describe_encoder, packed_names
@@ -21,7 +20,7 @@ def quantize(weight: Array, precision: str) -> tuple[Array, Array]:
     """The codes and scales that a saved static model holds for a weight of [inputs, outputs]."""
     codes_shape, scales_shape = core.quantize(precision, raw(weight))
     codes = np.empty(codes_shape, np.int8)
-    scales = np.empty(scales_shape, np.float32 if len(scales_shape) == 1 else ml_dtypes.bfloat16)
+    scales = np.empty(scales_shape, np.float32 if len(scales_shape) == 1 else np.uint16)  # bfloat16, as Paddle takes it
     core.quantize(precision, raw(weight), codes.ctypes.data, scales.ctypes.data)
     return codes, scales
 

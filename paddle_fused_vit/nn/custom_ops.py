@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import paddle
 
+from ..native import core
 from . import glue
 from .watch import watch
 
@@ -40,6 +41,10 @@ def cast(x: paddle.Tensor, dtype: Any) -> paddle.Tensor:
     return x if x.dtype == dtype else x.astype(dtype)
 
 
+def _trainable(*tensors: Any) -> Any:
+    return next((tensor for tensor in tensors if tensor is not None and not tensor.stop_gradient), tensors[0])
+
+
 @untraced
 def encoder(
     images: paddle.Tensor,
@@ -48,16 +53,25 @@ def encoder(
     description: str,
     readout: list[int],
     out_shape: list[int],
+    flops: int,
 ) -> paddle.Tensor:
     glue.load()
     watch(weights, cast=True)
-    return paddle._C_ops._run_custom_op(
-        "fused_vit_encoder", images, weights, positions, description, readout, out_shape
-    )[0]
+    trainable = _trainable(images, positions, *weights)
+
+    def run(part: paddle.Tensor) -> paddle.Tensor:
+        arguments = (part, trainable, weights, positions, description, readout, out_shape)
+        return paddle._C_ops._run_custom_op("fused_vit_encoder", *arguments)[0]
+
+    # Python sees Ctrl-C only between ops, so a long batch goes in parts of a few seconds at most.
+    size = core.num_threads() * max(3, int(1e11 // flops))
+    if paddle.in_dynamic_mode() and images.ndim == 4 and images.shape[0] > size and images.place.is_cpu_place():
+        return paddle.concat([run(images[start : start + size]) for start in range(0, images.shape[0], size)])
+    return run(images)
 
 
 @untraced
 def stage(x: paddle.Tensor, weights: list[paddle.Tensor], description: str) -> paddle.Tensor:
     glue.load()
     watch(weights)
-    return paddle._C_ops._run_custom_op("fused_vit_stage", x, weights, description)[0]
+    return paddle._C_ops._run_custom_op("fused_vit_stage", x, _trainable(x, *weights), weights, description)[0]

@@ -10,8 +10,11 @@ import os
 import platform
 import shlex
 import shutil
+import stat
 import subprocess
 import threading
+import uuid
+import weakref
 from pathlib import Path
 
 import paddle
@@ -36,8 +39,22 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
+def cuda_flags(major: str) -> list[str]:
+    """With PADDLE_WITH_CUDA, Paddle's headers include CUDA's."""
+    nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    include = Path(os.environ.get("CUDA_HOME") or Path(nvcc).resolve().parents[1]) / "include"
+    if not (include / "cuda_runtime.h").exists():
+        raise RuntimeError(f"The fused ops need CUDA's headers, but {include} lacks them. Point CUDA_HOME at the toolkit.")
+    return ["-DPADDLE_WITH_CUDA", f"-DFUSED_VIT_PADDLE_CUDA_MAJOR={major}", f"-I{include}", f"-I{include / 'cccl'}"]
+
+
+def _flags() -> list[str]:
+    on_gpu = paddle.is_compiled_with_cuda() and native.core.cuda_version()
+    return _FLAGS + (cuda_flags(paddle.version.cuda().partition(".")[0]) if on_gpu else [])
+
+
 def library_path() -> Path:
-    build = (paddle.__version__, paddle.version.commit, paddle.is_compiled_with_cuda(), platform.machine(), _FLAGS)
+    build = (paddle.__version__, paddle.version.commit, paddle.version.cuda(), native.core.cuda_version(), platform.machine(), _FLAGS)
     key = hashlib.sha256(repr(build).encode())
     for source in sorted(_SOURCES.rglob("*.*")):  # includes the core's interface
         key.update(source.read_bytes())
@@ -48,7 +65,7 @@ def compile_command(output: Path) -> list[str]:
     includes = [_SOURCES, _PADDLE / "include", _PADDLE / "include/third_party"]
     return [
         *compiler(),
-        *_FLAGS,
+        *_flags(),
         *(f"-I{folder}" for folder in includes),
         str(_SOURCES / "ops.cc"),
         f"-o{output}",
@@ -72,6 +89,8 @@ def _build(path: Path) -> None:
             if path.exists():
                 return
             unfinished = path.with_suffix(f".{os.getpid()}.tmp")
+            for left_by_a_killed_build in path.parent.glob(f"{path.stem}.*.tmp"):
+                left_by_a_killed_build.unlink(missing_ok=True)
             result = subprocess.run(compile_command(unfinished), capture_output=True, text=True, errors="replace")
             if result.returncode:
                 raise RuntimeError(
@@ -85,6 +104,15 @@ def _build(path: Path) -> None:
         ) from error
 
 
+def _check_private(folder: Path) -> None:
+    status = folder.stat()
+    if status.st_uid not in (0, os.getuid()) or status.st_mode & stat.S_IWOTH:
+        raise RuntimeError(
+            f"Other users can write to {folder}, so no code is loaded from it. "
+            "Point FUSED_VIT_CACHE at a folder of your own."
+        )
+
+
 def load() -> None:
     global _library
     with _lock:
@@ -95,10 +123,11 @@ def load() -> None:
         path = library_path()
         if not path.exists():
             _build(path)
+        _check_private(path.parent)
         # Through ctypes first, where a missing symbol is an OSError. Paddle's loader would exit.
         library = ctypes.CDLL(str(path))
         library.fused_vit_forget.argtypes = [ctypes.c_size_t]
-        library.fused_vit_forget.restype = None
+        library.fused_vit_pin.argtypes = [ctypes.c_size_t, ctypes.c_char_p]
         paddle.base.core.load_op_meta_info_and_register_op(str(path))
         _library = library
 
@@ -107,3 +136,13 @@ def forget(address: int) -> None:
     """Drops whatever was packed from the weight at this address."""
     if _library is not None:
         _library.fused_vit_forget(address)
+
+
+class Pin:
+    """Keeps what was packed from the weight at this address, as long as this lives. `name` runs it."""
+
+    def __init__(self, address: int) -> None:
+        assert _library is not None
+        self.name = f"pinned={uuid.uuid4().hex}"
+        _library.fused_vit_pin(address, self.name.encode())
+        weakref.finalize(self, _library.fused_vit_unpin, self.name.encode()).atexit = False

@@ -9,13 +9,14 @@ import paddle.nn.functional as F  # noqa: N812
 from paddle import Tensor, nn
 
 from .. import zoo
-from ..description import describe_encoder, packed_names, pop_precision
+from ..description import describe_encoder, is_quantized, packed_names, pop_precision
 from ..native import core
 from ..resample import resize_matrix
 from ..spec import ALL_TOKENS, Readout, Step, ViTSpec
 from . import custom_ops, glue, heads, parameters, watch
 from .custom_ops import cast
 from .holders import Holder, hold, refuse_change
+from .stored import StoredWeights
 
 
 class FusedVisionTransformer(nn.Layer):
@@ -76,6 +77,9 @@ class FusedVisionTransformer(nn.Layer):
         self.spec = spec
         self._description = describe_encoder(spec, precision)
         self._precision = precision
+        # to_static's bytecode mode can't follow a dataclass's properties, so forward reads none.
+        self._grid, self._tokens, self._flops = spec.grid, spec.tokens, spec.flops
+        self._pin: glue.Pin | None = None
         self.class_num = spec.class_num
         self.num_features = self.embed_dim = spec.embed_dim
 
@@ -118,18 +122,55 @@ class FusedVisionTransformer(nn.Layer):
 
     @precision.setter
     def precision(self, precision: str) -> None:
+        self._require_weights()
         self._description = describe_encoder(self.spec, precision)
         self._precision = precision
-        self.repack()
+        watch.forget(self.patch_embed.proj.weight)
 
     @property
     def kernel(self) -> tuple[str, str]:
         """The precision and the kernels that run here, such as ("bf16x3", "amx")."""
-        return core.choose(self._precision, custom_ops.dtype_name(self.patch_embed.proj.weight), "")
+        weight = self._anchor if self._pin else self.patch_embed.proj.weight
+        device = weight.place.gpu_device_id() if weight.place.is_gpu_place() else -1
+        return core.choices(self._precision, custom_ops.dtype_name(weight), device)[0]
 
     def repack(self) -> None:
-        """Packs the weights again on the next call. Needed only after raw writes to their memory."""
+        """Needed only after raw writes to a weight's memory, or in-place ops under a traced, quantised model."""
+        self._require_weights()
         watch.forget(self.patch_embed.proj.weight)
+        if "_stored" in self._sub_layers:
+            self._stored.update(self._named_weights(), self._precision)
+
+    def drop_float_weights(self) -> None:
+        """Keeps only the encoder's packed weights. The model can then be called, and nothing else."""
+        if self._pin:
+            return
+        weight = self.patch_embed.proj.weight
+        self.repack()
+        with paddle.no_grad():
+            self._encode(paddle.zeros([0, self.spec.in_chans, *self.spec.img_size]).to(weight.place), ALL_TOKENS)
+        self._pin = glue.Pin(weight.data_ptr())
+        self._anchor = paddle.zeros([1], weight.dtype).to(weight.place)  # tells the op the device
+        self._sub_layers.pop("_stored", None)
+        for tensor in self._weights():
+            watch.drop(tensor)
+
+    def _require_weights(self) -> None:
+        if self._pin:
+            raise RuntimeError(watch.DROPPED)
+
+    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_weights()
+        return super()._state_dict_impl(*args, **kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_weights()
+        self._sub_layers.pop("_stored", None)
+        return super()._apply(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._require_weights()
+        return vars(self)
 
     def stop_after(self, stop_layer_name: str) -> bool:
         """PaddleClas's RecModel calls this with names that no ViT has, and stock carries on."""
@@ -139,8 +180,8 @@ class FusedVisionTransformer(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         spec = self.spec
-        features = self._features(x, spec.output_readout)
-        if spec.distilled:
+        features = self._call(self._pool, self._encode(x, spec.head_readout or spec.readout))
+        if "dist_token" in spec.prefix_tokens:
             y = (heads.call(self.head, features[:, 0]) + heads.call(self.head_dist, features[:, 1])) / 2
         else:
             y = self._call([*self._before_head, "head"], features)
@@ -150,8 +191,8 @@ class FusedVisionTransformer(nn.Layer):
         return cast(y, x.dtype) if custom_ops.is_float_tensor(y) else y
 
     def forward_features(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        features = cast(self._features(x, self.spec.readout), x.dtype)
-        return (features[:, 0], features[:, 1]) if self.spec.distilled else features
+        features = cast(self._call(self._pool, self._encode(x, self.spec.readout)), x.dtype)
+        return (features[:, 0], features[:, 1]) if "dist_token" in self.spec.prefix_tokens else features
 
     def forward_tokens(self, x: Tensor) -> Tensor:
         """[batch, tokens, dim] after the final norm."""
@@ -160,31 +201,41 @@ class FusedVisionTransformer(nn.Layer):
     def _weights(self) -> list[Tensor]:
         return [table[key] for table, key in self._slots]
 
+    def _named_weights(self) -> dict[str, Tensor]:
+        return dict(zip(packed_names(self.spec), self._weights(), strict=True))
+
+    def _op_arguments(self) -> tuple[list[Tensor], str]:
+        if paddle.in_dynamic_mode() and self._pin:
+            return [self._anchor], self._pin.name
+        self._require_weights()
+        if paddle.in_dynamic_mode() or not is_quantized(self._precision):
+            return self._weights(), self._description
+        return self._stored_arguments()
+
+    @custom_ops.untraced
+    def _stored_arguments(self) -> tuple[list[Tensor], str]:
+        if "_stored" not in self._sub_layers:
+            self._stored = StoredWeights()
+        stored = self._stored.update(self._named_weights(), self._precision)
+        return list(stored.values()), describe_encoder(self.spec, self._precision, stored)
+
     def _call(self, names: list[str], x: Tensor) -> Tensor:
         for name in names:
             x = heads.call(getattr(self, name), x)
         return x
 
-    def _features(self, images: Tensor, readout: Readout) -> Tensor:
-        tokens = self._encode(images, readout)
-        return self._call(self._pool, tokens.squeeze(1) if readout.is_vector else tokens)
-
     def _encode(self, images: Tensor, readout: Readout) -> Tensor:
         custom_ops.check_input(images)
         spec = self.spec
         positions = self.pos_embed if spec.pos_embed else None
-        tokens = spec.tokens
-        if spec.any_size and images.ndim == 4 and min(images.shape[2:]) > 0:
+        tokens = self._tokens
+        if spec.any_size and images.ndim == 4 and images.shape[2] > 0 and images.shape[3] > 0:
             images, positions, tokens = self._fit(images, positions)
-        length = 1 if readout.mean else readout.length or tokens - readout.first
-        return custom_ops.encoder(
-            images,
-            self._weights(),
-            positions,
-            self._description,
-            [readout.first, readout.length, int(readout.mean)],
-            [length, spec.embed_dim],
-        )
+        first, length, mean = readout
+        shape = [1 if mean else length or tokens - first, spec.embed_dim]
+        weights, description = self._op_arguments()
+        x = custom_ops.encoder(images, weights, positions, description, [first, length, int(mean)], shape, self._flops)
+        return x.squeeze(1) if mean or length == 1 else x
 
     def _fit(self, images: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
         """Meets another image size, as PaddleClas's foundation models and DINOv2 do."""
@@ -194,11 +245,11 @@ class FusedVisionTransformer(nn.Layer):
         if spec.any_size == "pad" and (height % patch or width % patch):
             rows, columns = rows + 1, columns + 1  # stock pads both sides, even one that fits
             images = F.pad(cast(images, paddle.float32), [0, columns * patch - width, 0, rows * patch - height])
-        if positions is not None and (rows, columns) != spec.grid and rows * columns > 0:
+        if positions is not None and (rows, columns) != self._grid and rows * columns > 0:
             positions = cast(positions, paddle.float32)
-            down = paddle.to_tensor(resize_matrix(spec.grid[0], rows))
-            across = paddle.to_tensor(resize_matrix(spec.grid[1], columns))
-            table = down @ positions[0, prefix:].reshape([spec.grid[0], -1])
-            table = across @ table.reshape([rows, spec.grid[1], spec.embed_dim])
+            down = paddle.to_tensor(resize_matrix(self._grid[0], rows))
+            across = paddle.to_tensor(resize_matrix(self._grid[1], columns))
+            table = down @ positions[0, prefix:].reshape([self._grid[0], -1])
+            table = across @ table.reshape([rows, self._grid[1], spec.embed_dim])
             positions = paddle.concat([positions[:, :prefix], table.reshape([1, -1, spec.embed_dim])], 1)
         return images, positions, prefix + rows * columns

@@ -4,9 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the bfloat16 that safetensors asks it for)
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors import SafetensorError, safe_open
 
 from ..spec import Array, ViT
 from . import timm_models, transformers_models
@@ -37,7 +35,11 @@ def _read_tensors(folder: Path) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
     for path in sorted(folder.glob("model*.safetensors")):
         try:
-            tensors |= load_file(path)
+            with safe_open(path, "numpy") as file:
+                names = file.keys()
+                if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                    import ml_dtypes  # noqa: F401 (teaches NumPy that type, and takes half a second)
+                tensors |= {name: file.get_tensor(name) for name in names}
         except SafetensorError as error:
             raise ValueError(f"{path} is cut short or damaged ({error}). Download it again.") from error
     if not tensors:

@@ -6,7 +6,6 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..notice import notify
@@ -127,7 +126,7 @@ def _flatten(node: Any, name: str) -> dict[str, Array]:
 
 
 def read(path: Path) -> dict[str, Array]:
-    """Every array in the file, as it was stored. Keys of nested dicts are joined with dots."""
+    """Every array in the file, with bfloat16 widened. Keys of nested dicts are joined with dots."""
     with path.open("rb") as file:
         if (start := file.read(2))[:1] != pickle.PROTO:
             kind = "a zip archive, as PyTorch saves" if start == b"PK" else "not a pickle" if start else "empty"
@@ -143,4 +142,4 @@ def read(path: Path) -> dict[str, Array]:
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise ValueError(f"{path} is cut short or damaged. Copy or download the {SUFFIX} file again.") from error
     # Paddle writes bfloat16 as uint16.
-    return {key: a.view(ml_dtypes.bfloat16) if a.dtype == np.uint16 else a for key, a in arrays.items()}
+    return {key: (a.astype(np.uint32) << 16).view(np.float32) if a.dtype == np.uint16 else a for key, a in arrays.items()}

@@ -1,0 +1,88 @@
+import copy
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from helpers import assert_same, images, python, small_cae, small_foundation, small_vit
+from paddle.static import InputSpec
+
+import paddle_fused_vit as pfv
+
+DYNAMIC_BATCH = [InputSpec([None, 3, 32, 32], "float32")]
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+RUN_SAVED = """
+import sys, numpy as np, paddle, paddle_fused_vit as pfv
+pfv.register()
+path, x = sys.argv[1], np.load(sys.argv[2])
+np.save(path + "-jit.npy", paddle.jit.load(path)(paddle.to_tensor(x)).numpy())
+config = paddle.inference.Config(path + ".json", path + ".pdiparams")
+np.save(path + "-inference.npy", paddle.inference.create_predictor(config).run([paddle.to_tensor(x)])[0].numpy())
+"""
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+@pytest.mark.parametrize("precision", ["auto", "int8"])
+def test_to_static(full_graph, precision):
+    fused = pfv.fuse(small_vit(), precision)
+    traced = paddle.jit.to_static(copy.deepcopy(fused), full_graph=full_graph)
+    for seed, batch in enumerate((1, 5, 5)):
+        for model in (fused, traced):
+            model.set_state_dict(small_vit(seed).state_dict())
+        assert_same(traced(images(batch)), fused(images(batch)), atol=1e-5)
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_to_static_at_another_size(full_graph):
+    stock, x = small_foundation(return_embed=True, return_mean_embed=True), images(size=(24, 43))
+    assert_same(paddle.jit.to_static(pfv.fuse(stock), full_graph=full_graph)(x), stock(x))
+
+
+def test_errors_in_a_static_graph():
+    traced = paddle.jit.to_static(pfv.fuse(small_vit()), full_graph=True)
+    with pytest.raises(ValueError, match="takes 32x32 images, but got 40x40"):
+        traced(images(size=40))
+    traced.train()
+    with pytest.raises(NotImplementedError, match="is for inference"):
+        traced(images()).sum().backward()
+
+
+@pytest.mark.parametrize("build", [lambda: small_cae(use_rel_pos_bias=True), lambda: small_foundation(img_size=16, return_embed=True)])
+def test_saved_model_runs_in_a_fresh_process_on_another_tier(tmp_path, build):
+    stock = build()
+    paddle.jit.save(pfv.fuse(stock), str(tmp_path / "model"), DYNAMIC_BATCH)
+    np.save(tmp_path / "x.npy", images(5).numpy())
+    python(RUN_SAVED, tmp_path / "model", tmp_path / "x.npy", FUSED_VIT_ISA="portable")
+    for engine in ("jit", "inference"):
+        assert_same(np.load(tmp_path / f"model-{engine}.npy"), stock(images(5)))
+
+
+@pytest.mark.parametrize(("precision", "share"), [("fp32", 1.01), ("int8", 0.3), ("weight_only_int4", 0.2)])
+def test_paddleclas_export_sequence_saves_the_new_weights(tmp_path, precision, share):
+    fused, new = pfv.fuse(small_vit(embed_dim=192), precision), small_vit(7, embed_dim=192)
+    fused(images())
+    exported = paddle.nn.Sequential(copy.deepcopy(fused), paddle.nn.Softmax())
+    exported[0].set_dict(new.state_dict())
+    exported.eval()
+    paddle.jit.save(paddle.jit.to_static(exported, input_spec=DYNAMIC_BATCH, full_graph=True), str(tmp_path / "inference"))
+    expected = paddle.nn.functional.softmax(pfv.fuse(new, precision)(images()))
+    assert_same(paddle.jit.load(str(tmp_path / "inference"))(images()), expected, 0, 1e-6)
+    assert (tmp_path / "inference.pdiparams").stat().st_size < share * sum(4 * np.prod(p.shape) for p in new.parameters())
+    assert exported[0].state_dict().keys() == new.state_dict().keys()
+
+
+def test_a_later_format_is_a_clear_error(tmp_path):
+    paddle.jit.save(pfv.fuse(small_vit()), str(tmp_path / "model"), DYNAMIC_BATCH)
+    program = tmp_path / "model.json"
+    program.write_text(program.read_text().replace("format=1", "format=7"))
+    with pytest.raises(ValueError, match="in format 7, but this paddle_fused_vit reads format 1. Upgrade"):
+        paddle.jit.load(str(tmp_path / "model"))(images())
+
+
+@pytest.mark.parametrize(("precision", "bound"), [("auto", 1e-3), ("int8", 0.05), ("weight_only_int4", 0.02)])
+def test_models_saved_in_format_1(precision, bound):
+    pfv.register()
+    stored = np.load(FIXTURES / "format1/expected.npz")
+    result = paddle.jit.load(str(FIXTURES / "format1" / precision))(paddle.to_tensor(stored["images"]))
+    assert_same(result, stored[precision], 0, bound)
