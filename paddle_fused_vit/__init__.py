@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, Any
 from .zoo import ZOO
 
 if TYPE_CHECKING:
+    from .images import find_images
     from .nn import ops
     from .nn.factories import load, register
     from .nn.fuse import fuse
     from .nn.layer import FusedVisionTransformer
+    from .onnx.export import export_onnx
+    from .predictor import Predictor
     from .runtime import info, set_num_threads
+    from .spec import Preprocessing
 
 # Loaded on first use, so that importing the package does not import Paddle.
 _HOMES = {
@@ -18,11 +22,15 @@ _HOMES = {
     "fuse": ".nn.fuse",
     "load": ".nn.factories",
     "register": ".nn.factories",
+    "export_onnx": ".onnx.export",
+    "Predictor": ".predictor",
+    "Preprocessing": ".spec",
+    "find_images": ".images",
     "info": ".runtime",
     "set_num_threads": ".runtime",
 } | {f"Fused_{name}": ".nn.factories" for name in ZOO}
 
-__all__ = ["FusedVisionTransformer", "fuse", "info", "load", "ops", "register", "set_num_threads"]
+__all__ = ["FusedVisionTransformer", "Predictor", "Preprocessing", "export_onnx", "find_images", "fuse", "info", "load", "ops", "register", "set_num_threads"]
 __all__ += [f"Fused_{name}" for name in ZOO]
 
 

@@ -83,7 +83,7 @@ def ffn(weights: Weights, name: str, x: Array, activation: str) -> Array:
     return linear(weights, f"{name}.fc2", activate(linear(weights, f"{name}.fc1", x)))
 
 
-def embed(spec: ViTSpec, weights: Weights, images: Array) -> Array:
+def embed_without_norm(spec: ViTSpec, weights: Weights, images: Array) -> Array:
     (rows, columns), patch, batch = spec.grid, spec.patch_size, len(images)
     whole = images[:, :, : rows * patch, : columns * patch]
     patches = whole.reshape(batch, spec.in_chans, rows, patch, columns, patch)
@@ -91,10 +91,12 @@ def embed(spec: ViTSpec, weights: Weights, images: Array) -> Array:
     x = patches @ weights["patch_embed.proj.weight"].reshape(spec.embed_dim, -1).T
     x += weights.get("patch_embed.proj.bias", 0)
     prefix = [weights[name].repeat(batch, axis=0) for name in spec.prefix_tokens]
-    x = np.concatenate([*prefix, x], axis=1) + weights.get("pos_embed", 0)
-    if spec.pre_norm_epsilon is None:
-        return x
-    return layer_norm(weights, "ln_pre", x, spec.pre_norm_epsilon)
+    return np.concatenate([*prefix, x], axis=1) + weights.get("pos_embed", 0)
+
+
+def embed(spec: ViTSpec, weights: Weights, images: Array) -> Array:
+    x = embed_without_norm(spec, weights, images)
+    return x if spec.pre_norm_epsilon is None else layer_norm(weights, "ln_pre", x, spec.pre_norm_epsilon)
 
 
 def block(spec: ViTSpec, weights: Weights, index: int, x: Array) -> Array:

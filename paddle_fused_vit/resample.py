@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from .spec import Array, ViT, pair
+from .spec import MAX_PATCHES, Array, ViT, pair
 
 
-def taps(source: int, target: int, interpolation: str) -> tuple[Array, Array]:
-    """The source pixels of each target pixel and their weights, both [target, taps]. Edges repeat."""
-    centres = (np.arange(target) + 0.5) * source / target - 0.5
+def taps(source: int, target: int, interpolation: str, kept: slice = slice(None)) -> tuple[Array, Array]:
+    """The source pixels of each kept target pixel and their weights, both [target, taps]. Edges repeat."""
+    centres = (np.arange(*kept.indices(target)) + 0.5) * source / target - 0.5
     reach = 2 if interpolation == "bicubic" else 1
     pixels = np.floor(centres).astype(np.intp)[:, None] + np.arange(1 - reach, 1 + reach)
     t = np.abs(pixels - centres[:, None])
@@ -35,6 +35,8 @@ def resize_matrix(source: int, target: int, antialias: bool = False) -> Array:
 def resized(vit: ViT, img_size: int | tuple[int, int]) -> ViT:
     """The model for another input size: its position table is resampled, prefix tokens apart."""
     old, size = vit.spec, pair(img_size)
+    if (size[0] // old.patch_size) * (size[1] // old.patch_size) > MAX_PATCHES:
+        raise ValueError(f"A model can take up to {MAX_PATCHES} patches, but {size[0]}x{size[1]} has more.")
     spec = replace(old, img_size=size, preprocessing=old.preprocessing and old.preprocessing.at(size))
     if size != old.img_size and spec.any_size == "pad" and any(side % spec.patch_size for side in size):
         raise ValueError(f"img_size must be a multiple of the patch size {spec.patch_size}, but is {size}.")
@@ -51,3 +53,8 @@ def resized(vit: ViT, img_size: int | tuple[int, int]) -> ViT:
     down, across = (resize_matrix(*sides, spec.antialias_positions) for sides in zip(old.grid, spec.grid, strict=True))
     table = across @ np.tensordot(down, table.reshape(*old.grid, -1), 1)
     return ViT(spec, {**vit.weights, "pos_embed": np.concatenate([prefix, table.reshape(-1, spec.embed_dim)])[None]})
+
+
+def at_picture_size(vit: ViT) -> ViT:
+    """At the size that its preprocessing gives. DINOv2, for one, stores positions for a larger one."""
+    return resized(vit, vit.spec.preprocessing.crop) if vit.spec.preprocessing else vit

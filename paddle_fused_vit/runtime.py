@@ -4,11 +4,11 @@ import platform
 from importlib.metadata import distributions
 from typing import Any
 
-from .native import core
-
 
 def set_num_threads(threads: int) -> None:
     """Threads for the CPU kernels. The default is the cores that this process may use."""
+    from .native import core
+
     core.set_num_threads(threads)
 
 
@@ -18,12 +18,18 @@ def installed_version(*names: str) -> str | None:
 
 
 def info() -> dict[str, Any]:
-    precision, kernel = core.choices("auto")[0]
-    cuda = core.cuda_version()
-    return {
+    """In an install without the kernels, `isa` and what follows from it are None."""
+    facts: dict[str, Any] = {
         "version": installed_version("paddle_fused_vit"),
         "python": platform.python_version(),
         "paddle": installed_version("paddlepaddle", "paddlepaddle-gpu"),
+    }
+    try:
+        from .native import core
+    except ModuleNotFoundError as error:
+        return facts | dict.fromkeys(("isa", "auto", "kernel", "threads")) | {"cuda": False, "no_cuda_because": str(error)}
+    (precision, kernel), cuda = core.choices("auto")[0], core.cuda_version()
+    return facts | {
         "isa": core.isa(),
         "auto": precision,
         "kernel": kernel,

@@ -12,6 +12,7 @@ Shape: TypeAlias = tuple[int, ...]
 Weights: TypeAlias = Mapping[str, Array]
 
 MAX_HEAD_SIZE = 128
+MAX_PATCHES = 1 << 16
 INDEX_SUFFIX = "relative_position_index"
 
 
@@ -62,6 +63,22 @@ class Preprocessing:
     std: tuple[float, ...]
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     antialias: bool = True  # as Pillow does; OpenCV does not
+    # The long side is rounded and the crop's offset cut down, as in PaddleClas; or as another library does.
+    rounding: Literal["paddleclas", "transformers", "timm"] = "paddleclas"
+
+    def __post_init__(self) -> None:
+        resize = self.resize if isinstance(self.resize, int) else pair(self.resize)
+        mean, std = (tuple(map(float, np.atleast_1d(values))) for values in (self.mean, self.std))
+        for name, value in {"resize": resize, "crop": pair(self.crop), "mean": mean, "std": std}.items():
+            object.__setattr__(self, name, value)
+        if not all(0 < crop <= side <= 1 << 16 for crop, side in zip(self.crop, pair(resize), strict=True)):
+            raise ValueError(f"resize must be at least the crop {self.crop}, but is {resize}.")
+        if len(mean) not in (1, 3) or len(std) != len(mean) or not (np.isfinite(mean + std).all() and min(std) > 0):
+            raise ValueError(f"mean and std need a number for each channel, with std above 0, but are {mean} and {std}.")
+        if max(std) > 10:
+            raise ValueError(f"mean and std are for pixels from 0 to 1, but std is {std}. Divide both by 255.")
+        if self.interpolation not in ("bilinear", "bicubic"):
+            raise ValueError(f"interpolation must be bilinear or bicubic, but is {self.interpolation!r}.")
 
     def at(self, size: tuple[int, int]) -> "Preprocessing":
         """For a model of another input size. A square keeps the share of the picture that is cropped."""

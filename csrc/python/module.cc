@@ -40,12 +40,12 @@ fv_tensor view(const RawTensor& raw) {
 }
 
 fv_call make_call(const RawTensor& input, const std::optional<RawTensor>& positions,
-                  std::tuple<int, int, bool> readout, uintptr_t stream, uintptr_t stage_seconds) {
+                  std::tuple<int, int, bool> readout, uintptr_t stream, uintptr_t stage_seconds, int threads) {
   const auto [first, count, mean] = readout;
   return {view(input),
           positions ? view(*positions) : fv_tensor{},
           {first, count, mean},
-          fv_num_threads(),
+          threads != 0 ? threads : fv_num_threads(),
           reinterpret_cast<void*>(stream),
           reinterpret_cast<double*>(stage_seconds)};
 }
@@ -104,7 +104,7 @@ PYBIND11_MODULE(FUSED_VIT_MODULE, module) {
 
   py::class_<fv_call>(module, "Call", py::module_local())
       .def(py::init(&make_call), "input"_a, "positions"_a, "readout"_a, "stream"_a = 0,
-           "stage_seconds"_a = 0);
+           "stage_seconds"_a = 0, "threads"_a = 0);
   py::class_<Model>(module, "Model", py::module_local())
       .def(py::init<const std::string&, const std::vector<RawTensor>&, int>(), "description"_a,
            "weights"_a, "device"_a = int{FV_CPU})

@@ -12,7 +12,7 @@ from ..spec import ViT
 from . import checkpoint, hub, pdparams, published
 from .checkpoint import Arch
 
-__all__ = ["Arch", "read"]
+__all__ = ["Arch", "is_hub", "read"]
 
 
 def read(
@@ -36,17 +36,23 @@ def read(
     return vit if img_size is None else resized(vit, img_size)
 
 
+def is_hub(source: str) -> bool:
+    """A mistyped path in a folder that exists is not taken for a hub id."""
+    path = Path(source).expanduser()
+    if path.exists():
+        return path.suffix == ".safetensors" or path.name == "config.json" or (path / "config.json").exists()
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and not path.parent.exists() and ".pd" not in path.suffix
+
+
 def _read_named(source: str, arch: Arch, prefix: str | None) -> ViT:
     path = Path(source).expanduser()
     if source.removeprefix("Fused_") in zoo.ZOO and not pdparams.exists(path):
         vit = checkpoint.read(published.download(source), arch or source, prefix)
         return vit._replace(spec=published.with_imagenet_labels(vit.spec))
-    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.exists() and ".pd" not in path.suffix
-    is_hub_file = path.suffix == ".safetensors" or path.name == "config.json"
-    if is_hub_id or is_hub_file or (path / "config.json").exists():
+    if is_hub(source):
         if arch is not None or prefix is not None:
             raise ValueError(f"{source} describes itself in config.json, so it takes no arch or prefix.")
-        return hub.read(hub.download(source) if is_hub_id else path.parent if is_hub_file else path)
+        return hub.read(path if path.is_dir() else path.parent if path.exists() else hub.download(source))
     if re.fullmatch(r"\w+", source) and not pdparams.exists(path):
         raise FileNotFoundError(f"There is no file {source}, and PaddleClas has no such ViT. {zoo.suggest(source)}")
     return checkpoint.read(pdparams.find(path), arch, prefix)

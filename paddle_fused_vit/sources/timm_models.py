@@ -22,6 +22,7 @@ def _preprocessing(config: dict[str, Any], size: tuple[int, int]) -> Preprocessi
         tuple(config["mean"]),
         tuple(config["std"]),
         option(config, "interpolation", "bicubic", "bilinear"),
+        rounding="timm",
     )
 
 

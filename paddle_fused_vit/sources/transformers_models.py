@@ -57,6 +57,7 @@ def _preprocessing(config: dict[str, Any], img_size: tuple[int, int]) -> Preproc
         mean=tuple(np.broadcast_to(config.get("image_mean", 0.5) if normalizes else 0.0, 3).tolist()),
         std=tuple(np.broadcast_to(config.get("image_std", 0.5) if normalizes else 1.0, 3).tolist()),
         interpolation="bilinear" if option(config, "resample", 2, 3) == 2 else "bicubic",
+        rounding="transformers",
     )
 
 

@@ -1,0 +1,148 @@
+"""What a Predictor runs on: the core on the CPU, a fused layer on a GPU, or an ONNX file."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import numpy as np
+
+from . import reference
+from .notice import notify
+from .runtime import installed_version
+from .spec import Array, Preprocessing, Shape, ViT
+
+
+class Backend(ABC):
+    description: str  # what really runs
+    input_shape: Shape
+    preprocessing: Preprocessing | None
+    labels: tuple[str, ...]
+    class_num: int  # 0 without a classifier
+    batch_size: int
+
+    @abstractmethod
+    def probabilities(self, images: Array) -> Array: ...
+
+    @abstractmethod
+    def features(self, images: Array) -> Array: ...
+
+
+class _FusedBackend(Backend):
+    def __init__(self, vit: ViT) -> None:
+        self.spec = spec = vit.spec
+        self.input_shape = (spec.in_chans, *spec.img_size)
+        self.preprocessing, self.labels = spec.preprocessing, spec.labels
+        self.class_num = spec.class_num if spec.classifies else 0
+
+    @abstractmethod
+    def _run(self, images: Array, through_head: bool) -> Array: ...
+
+    def probabilities(self, images: Array) -> Array:
+        return reference.softmax(self._run(images, through_head=True))
+
+    def features(self, images: Array) -> Array:
+        return self._run(images, through_head=not self.class_num)
+
+
+class CpuBackend(_FusedBackend):
+    """Needs no Paddle, and holds only the packed weights and the head."""
+
+    def __init__(self, vit: ViT, precision: str, threads: int | None) -> None:
+        from .native import core
+        from .native.runner import Encoder
+
+        super().__init__(vit)
+        self._encoder, self._threads = Encoder(vit, precision), threads
+        encoder_names = vit.spec.encoder_shapes()
+        head = {name: np.array(array, order="C") for name, array in vit.weights.items() if name not in encoder_names}
+        self._head = {name: array.view(_Unthreaded) if array.ndim == 2 else array for name, array in head.items()}
+        self.description = "cpu, {} on {}".format(*core.choices(precision)[0])
+        self.batch_size = max(4, threads or core.num_threads())
+
+    def _run(self, images: Array, through_head: bool) -> Array:
+        spec = self.spec
+        tokens = self._encoder(images, spec.output_readout if through_head else spec.readout, self._threads)
+        result = reference.run_head(spec, self._head, tokens) if through_head else reference.run_steps(spec.pool, self._head, tokens)
+        return np.asarray(result)
+
+
+class _Unthreaded(np.ndarray):
+    """A matrix whose products avoid BLAS: its threads spin for long after a call, on the kernels' cores."""
+
+    def __rmatmul__(self, x: Array) -> Array:  # type: ignore[override]
+        return np.einsum("...i,ij->...j", x, np.asarray(self))
+
+
+class GpuBackend(_FusedBackend):
+    def __init__(self, vit: ViT, precision: str) -> None:
+        import paddle
+
+        from .nn.factories import load
+
+        super().__init__(vit)
+        self._place = paddle.get_device() if paddle.get_device().startswith("gpu") else "gpu:0"
+        self._model = load(vit, precision=precision).float().to(self._place)
+        self._model.drop_float_weights()
+        self.description = "cuda, {} on {}".format(*self._model.kernel)
+        self.batch_size = 64
+
+    def _run(self, images: Array, through_head: bool) -> Array:
+        import paddle
+
+        with paddle.no_grad():
+            result = (self._model if through_head else self._model.forward_features)(paddle.to_tensor(images, place=self._place))
+        return (paddle.stack(result, 1) if isinstance(result, tuple) else result).numpy()
+
+
+def _no_gpu_because() -> str | None:
+    from .native import core
+
+    if not core.cuda_version():
+        return f"paddle_fused_vit was built without CUDA, because {core.cuda_absence()}"
+    if not installed_version("paddlepaddle-gpu"):
+        return "paddlepaddle-gpu is not installed"
+    import paddle
+
+    return None if paddle.device.cuda.device_count() else "Paddle sees no GPU"
+
+
+def fused_backend(vit: ViT, precision: str, provider: str, threads: int | None) -> Backend:
+    if provider not in ("auto", "cpu", "cuda"):
+        raise ValueError(f"The {provider} provider runs ONNX files. Export the model first, with paddle-fused-vit export.")
+    reason = "" if provider == "cpu" else _no_gpu_because()
+    if reason is None:
+        return GpuBackend(vit, precision)
+    if provider == "cuda":
+        raise RuntimeError(f"The model can't run on cuda: {reason}. See docs/gpu.md.")
+    if reason == "Paddle sees no GPU":
+        notify(f"{reason}. Falling back to the CPU.")
+    return CpuBackend(vit, precision, threads)
+
+
+class OnnxBackend(Backend):
+    def __init__(self, path: Path, precision: str, provider: str, threads: int | None, batch_size: int | None) -> None:
+        from .onnx.metadata import Metadata
+        from .onnx.session import Session
+
+        self._path, self._session = path, Session(path, provider, threads, batch_size or 8)
+        native = self._session.native
+        metadata = Metadata.from_properties(native.get_modelmeta().custom_metadata_map, path)
+        if precision not in ("auto", metadata.precision):
+            raise ValueError(f"{path} was exported in {metadata.precision}, so it can't run in {precision}. Export it again.")
+        self.description = f"{self._session.provider}, {metadata.precision} on ONNX Runtime"
+        self.input_shape = tuple(native.get_inputs()[0].shape[1:])
+        self.preprocessing, self.labels = metadata.preprocessing, metadata.labels
+        self.class_num = next((out.shape[-1] for out in native.get_outputs() if out.name in ("logits", "probabilities")), 0)
+        self.batch_size = self._session.fixed_batch or 8
+
+    def _output(self, name: str, images: Array) -> Array:
+        if name not in self._session.outputs:
+            raise ValueError(f"{self._path} has no {name} output. Export it again with that among its outputs.")
+        return self._session.run_batch({"images": images}, [name])[name]
+
+    def probabilities(self, images: Array) -> Array:
+        if "logits" in self._session.outputs:
+            return reference.softmax(self._output("logits", images))
+        return self._output("probabilities", images)
+
+    def features(self, images: Array) -> Array:
+        return self._output("features", images)

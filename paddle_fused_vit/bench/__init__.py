@@ -1,0 +1,1 @@
+"""Times engines on one model, each in its own process, in turns."""

@@ -1,0 +1,64 @@
+"""What is timed: a model, its weights and an input, which each engine's process builds for itself."""
+
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from .. import sources, zoo
+from ..images import find_images, prepare
+from ..random_weights import random_weights
+from ..resample import at_picture_size
+from ..spec import Array, ViT
+
+DEFAULT_MODEL = "ViT_base_patch16_224"
+MOST_PICTURES = 1000
+
+
+class UnavailableError(Exception):
+    """An engine that can't run here. The message says how to get it."""
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str | None = None
+    weights: str | None = None  # None: random
+    batch: int = 1
+    threads: int = 1
+    device: str = "cpu"
+    isa: str | None = None  # caps our kernels, and the peers that allow it
+    images: str | None = None
+
+    def vit(self) -> ViT:
+        if self.weights is None:
+            spec = zoo.spec_of(name := self.model or DEFAULT_MODEL, **self.options(name))
+            return ViT(spec, random_weights(spec))
+        describes_itself = sources.is_hub(self.weights)
+        return at_picture_size(sources.read(self.weights, None if describes_itself else self.model))
+
+    @staticmethod
+    def options(name: str) -> dict[str, Any]:
+        """Stock fails with the defaults of these two."""
+        return {"return_embed": True, "return_mean_embed": True} if name.startswith(("MAE_vit_huge", "EVA")) else {}
+
+    def inputs(self, vit: ViT) -> Array:
+        shape = (self.batch, vit.spec.in_chans, *vit.spec.img_size)
+        if self.images is None:
+            return np.random.default_rng(0).standard_normal(shape, np.float32)
+        return np.resize(np.stack([self.picture(vit, path) for path in self.pictures()[: self.batch]]), shape)
+
+    def pictures(self) -> list[str]:
+        return list(islice(find_images(self.images), MOST_PICTURES)) if self.images else []
+
+    @staticmethod
+    def picture(vit: ViT, path: str) -> Array:
+        if vit.spec.preprocessing is None:
+            raise ValueError("These weights don't say how their pictures were prepared. Name their --model.")
+        return prepare(path, vit.spec.preprocessing)
+
+    def stock(self, vit: ViT) -> Any:
+        """PaddleClas's own layer with these weights, in eval mode."""
+        from .stock import build_stock
+
+        return build_stock(vit, self.model)

@@ -1,0 +1,101 @@
+import json
+from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
+from typing import Any
+
+from ..description import PRECISIONS
+from ..onnx import options
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"must be a positive integer, but is {text!r}")
+    return int(text)
+
+
+def size(text: str) -> Any:
+    """224, or 224x320 for height and width."""
+    sides = tuple(map(positive, text.lower().split("x")))
+    return sides if len(sides) > 1 else sides[0]
+
+
+def arch(text: str) -> Any:
+    return json.loads(text) if text.lstrip().startswith("{") else text
+
+
+def _add_source(parser: ArgumentParser, also: str = "") -> None:
+    parser.add_argument("source", help=f"a .pdparams file, a PaddleClas model name, or a hub id or folder{also}")
+    parser.add_argument("--arch", type=arch, help="a checkpoint's PaddleClas model name, or its Arch config as JSON")
+    parser.add_argument("--prefix", help="which model, in a checkpoint that holds several")
+    parser.add_argument("--img-size", type=size, metavar="N|HxW", help="run at another resolution")
+
+
+def _add_pictures(parser: ArgumentParser) -> None:
+    _add_source(parser, ", or an .onnx file")
+    parser.add_argument("images", nargs="+", help="pictures, and folders to search through")
+    parser.add_argument("--precision", choices=PRECISIONS, default="auto")
+    parser.add_argument("--provider", choices=options.PROVIDERS, default="auto")
+    parser.add_argument("--batch-size", type=positive)
+    parser.add_argument("--threads", type=positive)
+    group = parser.add_argument_group("to override the model's own preprocessing")
+    group.add_argument("--resize", type=size, metavar="N|HxW", help="the short side, or both, before the centre crop")
+    group.add_argument("--mean", type=float, nargs=3, metavar=("R", "G", "B"), help="for pixels from 0 to 1")
+    group.add_argument("--std", type=float, nargs=3, metavar=("R", "G", "B"))
+    group.add_argument("--interpolation", choices=("bilinear", "bicubic"))
+    group.add_argument("--backend", choices=("pil", "cv2"), help="whose resizing to match; cv2 does not antialias")
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="paddle-fused-vit", description="PaddleClas's Vision Transformers on fused kernels.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, summary: str) -> ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=(module, name))
+        subparser.add_argument("--traceback", action="store_true", help="show where an error came from")
+        return subparser
+
+    predict = command("predict", ".pictures", "Classify pictures.")
+    _add_pictures(predict)
+    predict.add_argument("--topk", type=positive, default=5)
+    predict.add_argument("--labels", type=Path, help='a file of "index name" lines, or of one name a line')
+    predict.add_argument("-o", "--output", type=Path, help="a .jsonl or .csv file")
+    predict.add_argument("--format", choices=("table", "jsonl", "csv"), help="default: by the suffix, or a table")
+
+    embed = command("embed", ".pictures", "Write a feature vector for each picture.")
+    _add_pictures(embed)
+    embed.add_argument("--normalize", action="store_true", help="to unit length")
+    embed.add_argument("-o", "--output", type=Path, help="a .npz, .jsonl or .csv file")
+    embed.add_argument("--format", choices=("npz", "jsonl", "csv"), help="default: by the suffix, or JSON Lines")
+
+    bench = command("bench", ".bench", "Check the fused model against stock PaddleClas, then time both.")
+    bench.add_argument("--model", help="a PaddleClas name; default: what fits --weights, or ViT_base_patch16_224")
+    bench.add_argument("--weights", help="a .pdparams file, or a hub id or folder; default: random")
+    bench.add_argument("--batch", type=positive, nargs="+", default=[1])
+    bench.add_argument("--precision", choices=PRECISIONS, nargs="+", help="default: auto, bf16, int8; with --images, all")
+    bench.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
+    bench.add_argument("--threads", type=positive, help="for every engine; default: all cores")
+    bench.add_argument("--rounds", type=positive, default=6, help="turns for each engine")
+    bench.add_argument("--images", metavar="FOLDER", help="measure error and top-1 agreement on these pictures")
+    bench.add_argument("--static", action="store_true", help="also time the model after to_static")
+    bench.add_argument("--profile", action="store_true", help="also show each stage's time and rate on the CPU")
+    bench.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write JSON there, or to stdout")
+
+    export = command("export", ".onnx_files", "Write a checked ONNX file.")
+    _add_source(export)
+    export.add_argument("-o", "--output", type=Path, required=True)
+    export.add_argument("--precision", choices=options.PRECISIONS, default="fp32")
+    export.add_argument("--batch-size", type=positive, help="default: dynamic")
+    export.add_argument("--outputs", choices=options.OUTPUTS, nargs="+", default=options.DEFAULT_OUTPUTS)
+    export.add_argument("--target", choices=options.TARGETS, default="standard")
+    export.add_argument("--allow-untrained", action="store_true", help="even if the weights were never trained")
+
+    inspect = command("inspect", ".onnx_files", "Describe any ONNX file.")
+    inspect.add_argument("--profile", action="store_true", help="also time each kind of op on the CPU")
+    compare = command("compare", ".onnx_files", "Run an ONNX file on each available provider.")
+    for subparser in (inspect, compare):
+        subparser.add_argument("file", type=Path)
+        subparser.add_argument("--batch", type=positive, default=1, help="where the file leaves it open")
+
+    command("doctor", ".doctor", "Check the installation, and build the Paddle ops ahead of time.")
+    return parser

@@ -1,0 +1,54 @@
+import json
+import shlex
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ..bench import engines, report
+from ..bench.case import DEFAULT_MODEL, Case
+from ..bench.measure import count_steps, measure
+from ..bench.profile import profile
+from ..description import PRECISIONS
+from ..native import core
+from .terminal import console, progress
+
+
+def bench(arguments: Namespace, peers: Sequence[engines.Engine] = ()) -> None:
+    if arguments.images and not arguments.weights:
+        raise ValueError("--images needs --weights: random weights say nothing about pictures.")
+    if arguments.profile and arguments.device != "cpu":
+        raise ValueError("--profile times the CPU's stages, so it can't go with --device gpu.")
+    precisions = arguments.precision or (PRECISIONS[1:] if arguments.images else ("auto", "bf16", "int8"))
+    precisions = list(dict.fromkeys(["fp32"] * bool(arguments.images) + list(precisions)))
+    interfaces = ("eager", "static") if arguments.static else ("eager",)
+    contenders = [engines.STOCK, *peers, *(engines.fused(precision, way) for precision in precisions for way in interfaces)]
+    case = Case(arguments.model, arguments.weights, 1, arguments.threads or core.num_threads(), arguments.device, images=arguments.images)
+    vit, out = case.vit(), console(stderr=arguments.json == "-")
+    case.inputs(vit)
+    document: dict[str, Any] = {"command": shlex.join([Path(sys.executable).name, *sys.orig_argv[1:]]), "machine": report.machine(), "cases": []}
+    title = arguments.weights or f"{arguments.model or DEFAULT_MODEL} with RANDOM weights"
+    for batch in arguments.batch:
+        case = replace(case, batch=batch)
+        where = "the GPU" if case.device == "gpu" else f"{case.threads} threads of {document['machine']['processor']}"
+        out.print(f"{title}, batch {batch}, on {where}")
+        with progress() as bar:
+            task = bar.add_task("", total=count_steps(case, contenders, arguments.rounds))
+            results = measure(case, vit, contenders, arguments.rounds, lambda what: bar.update(task, description=what, advance=1))  # noqa: B023
+        record = asdict(case) | {"results": report.rows(case, vit.spec, results)}
+        report.show(out, record["results"])
+        if arguments.profile:
+            record["profile"] = {precision: profile(case, vit, precision) for precision in precisions}
+            for precision, stages in record["profile"].items():
+                report.show_profile(out, precision, stages)
+        document["cases"].append(record)
+    stock_ran = "median_ms" in record["results"][0] and case.device == "cpu"
+    against = "fused fp32 over the pictures" if case.images else "PaddleClas" if stock_ran else "the NumPy reference"
+    out.print(f"Error is relative L2, against {against}. Peak is the whole process's host memory while timed.")
+    out.print(f"To repeat: {document['command']}", soft_wrap=True)
+    if arguments.json == "-":
+        print(json.dumps(document, indent=1))
+    elif arguments.json:
+        Path(arguments.json).write_text(json.dumps(document, indent=1) + "\n")

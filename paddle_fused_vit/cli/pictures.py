@@ -1,0 +1,75 @@
+"""predict and embed."""
+
+import io
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..images import UnreadableImageError, find_images
+from ..predictor import Predictor
+from .terminal import printable, progress
+from .writers import Record, writer
+
+
+def _output_kind(arguments: Namespace, default: str, suffixes: tuple[str, ...]) -> str:
+    path: Path | None = arguments.output
+    if path is None:
+        if arguments.format == "npz":
+            raise ValueError("The npz format needs a file: pass -o.")
+        return arguments.format or default
+    if not arguments.format and path.suffix.lower()[1:] not in suffixes:
+        raise ValueError(f"The output must end in .{' or .'.join(suffixes)}, or have a --format, but is {path}.")
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"The output must be a file in a folder that exists, but is {path}.")
+    inputs = (Path(name) for name in (arguments.source, getattr(arguments, "labels", None), *arguments.images) if name)
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise ValueError(f"{path} is one of the inputs, so it can't be the output.")
+    return arguments.format or path.suffix.lower()[1:]
+
+
+def _open_predictor(arguments: Namespace) -> Predictor:
+    overrides = {key: getattr(arguments, key) for key in ("resize", "mean", "std", "interpolation") if getattr(arguments, key)}
+    if arguments.backend:
+        overrides["antialias"] = arguments.backend == "pil"
+    keys = ("arch", "precision", "provider", "labels", "img_size", "prefix", "batch_size", "threads")
+    return Predictor(arguments.source, preprocessing=overrides or None, **{key: getattr(arguments, key, None) for key in keys})
+
+
+def _run(arguments: Namespace, kind: str, results: Callable[[Predictor, list[str], Any], Iterator[Record]]) -> int:
+    paths = list(find_images(arguments.images))
+    if not any(Path(path).exists() for path in paths):
+        raise FileNotFoundError(f"There is no file or folder {paths[0]}.")
+    predictor, failures = _open_predictor(arguments), 0
+    print(f"{len(paths)} picture{'s' * (len(paths) != 1)} on {predictor.runs_on}", file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", newline="")
+    with progress(rate=True) as bar, writer(kind, arguments.output) as write:
+        task = bar.add_task("", total=len(paths))
+
+        def skip(error: UnreadableImageError) -> None:
+            nonlocal failures
+            failures += 1
+            print(printable(str(error)), file=sys.stderr)
+            bar.advance(task)
+
+        for record in results(predictor, paths, skip):
+            write(record)
+            bar.advance(task)
+    if failures:
+        print(f"{failures} of {len(paths)} could not be read.", file=sys.stderr)
+    return int(failures > 0)
+
+
+def predict(arguments: Namespace) -> int:
+    kind = _output_kind(arguments, "table", ("jsonl", "csv"))
+    return _run(arguments, kind, lambda predictor, paths, skip: predictor.iter_predict(paths, arguments.topk, skip))
+
+
+def embed(arguments: Namespace) -> int:
+    def records(predictor: Predictor, paths: list[str], skip: Any) -> Iterator[Record]:
+        for name, vector in predictor.iter_embed(paths, arguments.normalize, skip):
+            yield {"filename": name, "vector": vector}
+
+    return _run(arguments, _output_kind(arguments, "jsonl", ("npz", "jsonl", "csv")), records)

@@ -1,0 +1,95 @@
+"""Results in each format, one at a time, so that whatever was finished is on disk."""
+
+import csv
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO, TypeAlias
+
+import numpy as np
+
+from .terminal import printable
+
+Record: TypeAlias = dict[str, Any]
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run these as formulas."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+
+
+def _cells(record: Record) -> Record:
+    cells: Record = {"filename": _as_text(record["filename"])}
+    if "vector" in record:
+        return cells | {f"v{index}": value for index, value in enumerate(record["vector"])}
+    for rank, (class_id, score) in enumerate(zip(record["class_ids"], record["scores"], strict=True), 1):
+        label = {f"label_{rank}": _as_text(record["label_names"][rank - 1])} if record["label_names"] else {}
+        cells |= {f"class_id_{rank}": class_id, **label, f"score_{rank}": f"{score:.6g}"}
+    return cells
+
+
+def _write_csv(file: TextIO, record: Record, first: bool) -> None:
+    cells = _cells(record)
+    csv.writer(file).writerows([cells.keys()] * first + [cells.values()])  # type: ignore[list-item]
+
+
+def _write_jsonl(file: TextIO, record: Record, first: bool) -> None:
+    file.write(json.dumps(record, ensure_ascii=False, default=np.ndarray.tolist) + "\n")
+
+
+def _write_table(file: TextIO, record: Record, first: bool) -> None:
+    names = record["label_names"] or [""] * len(record["scores"])
+    rows = zip(record["scores"], record["class_ids"], names, strict=True)
+    lines = [f"  {score:7.2%}  {class_id:5}  {printable(name)}".rstrip() for score, class_id, name in rows]
+    file.write("\n".join([printable(record["filename"]), *lines, ""]))
+
+
+@contextmanager
+def _npz(path: Path) -> Iterator[Callable[[Record], None]]:
+    """Vectors wait on disk, since the archive starts with their count."""
+    names: list[str] = []
+    width = 0
+    with tempfile.TemporaryFile(dir=path.parent) as spool:
+
+        def write(record: Record) -> None:
+            nonlocal width
+            width = spool.write(record["vector"].tobytes()) // 4
+            names.append(record["filename"])
+
+        try:
+            yield write
+        finally:
+            if names:
+                spool.flush()
+                with path.open("wb") as file:
+                    np.savez(file, filenames=names, vectors=np.memmap(spool, np.float32, "r", shape=(len(names), width)))
+
+
+@contextmanager
+def writer(kind: str, path: Path | None) -> Iterator[Callable[[Record], None]]:
+    """An existing file is replaced only once there is a result to put in it."""
+    if kind == "npz":
+        assert path is not None
+        with _npz(path) as write_vector:
+            yield write_vector
+        return
+    write_record = {"csv": _write_csv, "jsonl": _write_jsonl, "table": _write_table}[kind]
+    file: TextIO | None = None
+
+    def write(record: Record) -> None:
+        nonlocal file
+        if first := file is None:  # Excel reads UTF-8 only after a byte order mark
+            encoding = "utf-8-sig" if kind == "csv" else "utf-8"
+            file = path.open("w", encoding=encoding, errors="backslashreplace", newline="") if path else sys.stdout
+        assert file is not None
+        write_record(file, record, first)
+        file.flush()
+
+    try:
+        yield write
+    finally:
+        if file and path:
+            file.close()

@@ -1,0 +1,133 @@
+"""Writes an ONNX file, and gives it its name only once it has been checked."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from .. import reference, sources
+from ..resample import at_picture_size
+from ..spec import Array, ViT
+from . import options
+from .graph import GRAPHS, INPUT
+from .metadata import Metadata
+from .session import Session
+
+# Relative L2 against the reference: several times each precision's rounding, and below any fault's.
+_BOUNDS = {"fp32": 1e-4, "fp16": 2e-2, "int8": 0.15}
+_PROTOBUF_LIMIT = 2**31 - (16 << 20)  # with room for the graph
+
+
+def export_onnx(
+    source: Any,
+    path: str | os.PathLike[str],
+    arch: sources.Arch = None,
+    precision: str = "fp32",
+    batch_size: int | None = None,
+    outputs: Sequence[str] = options.DEFAULT_OUTPUTS,
+    target: str = "standard",
+    *,
+    img_size: int | tuple[int, int] | None = None,
+    prefix: str | None = None,
+    allow_untrained: bool = False,
+) -> Path:
+    """Exports a stock or fused layer, a checkpoint, a model name or a hub id. Returns the file's path."""
+    path, outputs = Path(path).expanduser(), (outputs,) if isinstance(outputs, str) else tuple(outputs)
+    _check_options(path, precision, batch_size, outputs, target)
+    vit = at_picture_size(sources.read(source, arch, img_size, prefix))
+    if not allow_untrained:
+        _refuse_untrained(vit)
+    if not vit.spec.classifies and outputs == options.DEFAULT_OUTPUTS:
+        outputs = ("features",)
+    if not vit.spec.classifies and {"logits", "probabilities"} & set(outputs):
+        raise ValueError("This model has no classifier, so its outputs can be features and tokens.")
+
+    batch_size = batch_size or (1 if target == "minimal" else None)
+    images = _probe_images(vit)
+    expected = _reference_outputs(vit, images, outputs)
+    graph = GRAPHS[target](vit, precision, batch_size)
+    model = graph.build({name: array.shape[1:] for name, array in expected.items()})
+    kind = "classifier" if vit.spec.classifies else "features"
+    onnx.helper.set_model_props(model, Metadata(kind, precision, vit.spec.preprocessing, vit.spec.labels).to_properties())
+    external = graph.op.constant_bytes > _PROTOBUF_LIMIT
+    if external and target == "minimal":
+        raise ValueError("This model is over 2 GB, and the minimal target has no external data.")
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
+        unfinished, data = Path(folder, path.name), Path(folder, f"{path.name}.data")
+        if external:
+            for tensor in model.graph.initializer:
+                if np.prod(tensor.dims) > 1024:  # shape inference must be able to read the small ones
+                    onnx.external_data_helper.set_external_data(tensor, data.name)
+        onnx.save(model, unfinished)
+        del model, graph
+        onnx.checker.check_model(unfinished)
+        verdict = _verify(unfinished, images, expected, precision)
+        if external:
+            data.replace(path.with_name(data.name))
+        unfinished.replace(path)
+    print(f"Wrote {path}{f' and {data.name}' * external}. {verdict}", file=sys.stderr)
+    return path
+
+
+def _check_options(path: Path, precision: str, batch_size: int | None, outputs: tuple[str, ...], target: str) -> None:
+    options.check_choice("precision", precision, options.PRECISIONS)
+    options.check_choice("target", target, options.TARGETS)
+    for name in outputs or ("",):
+        options.check_choice("An output", name, options.OUTPUTS)
+    if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
+        raise ValueError(f"batch_size must be a positive integer or None, but got {batch_size!r}.")
+    if target == "minimal" and precision != "fp32":
+        raise ValueError(f"The minimal target is float32 only, but precision is {precision}.")
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        raise ValueError(f"The output must be a file that ends in .onnx, but is {path}.")
+
+
+def _refuse_untrained(vit: ViT) -> None:
+    """PaddleClas starts these biases at zero, and only warns when a checkpoint leaves them so."""
+    heads = [f"{step.name}.bias" for step in vit.spec.head if step.op == "linear" and step.bias]
+    for name in ["blocks.0.mlp.fc2.bias", *heads]:
+        if not vit.weights[name].any():
+            raise ValueError(
+                f"{name} is all zeros, so these weights were never trained or loaded. "
+                "To export them anyway, pass allow_untrained=True or --allow-untrained."
+            )
+
+
+def _probe_images(vit: ViT) -> Array:
+    """Two pictures of coloured blocks with grain: quantised models are not made for white noise."""
+    generator, (height, width) = np.random.default_rng(0), vit.spec.img_size
+    blocks = generator.uniform(-1, 1, (2, vit.spec.in_chans, 5, 5))
+    images = blocks[:, :, np.arange(height) * 5 // height][..., np.arange(width) * 5 // width]
+    return (images + generator.normal(0, 0.1, images.shape)).astype(np.float32)
+
+
+def _reference_outputs(vit: ViT, images: Array, names: tuple[str, ...]) -> dict[str, Array]:
+    tokens = reference.forward_tokens(*vit, images)
+    output = reference.output(*vit, tokens)
+    arrays = {"tokens": tokens, "features": output}
+    if vit.spec.classifies:
+        arrays |= {"logits": output, "probabilities": reference.softmax(output), "features": reference.features(*vit, tokens)}
+    return {name: arrays[name] for name in names}
+
+
+def _verify(path: Path, images: Array, expected: dict[str, Array], precision: str) -> str:
+    if find_spec("onnxruntime") is None:
+        return "Its numbers were NOT checked, which needs ONNX Runtime: pip install onnxruntime"
+    actual = Session(path, "cpu").run_batch({INPUT: images})
+    errors = {name: reference.relative_error(actual[name], array) for name, array in expected.items()}
+    for name, error in errors.items():
+        # Softmax turns the logits' absolute error, which is several times their relative one, into its own.
+        if not error <= (bound := _BOUNDS[precision] * (5 if name == "probabilities" else 1)):
+            raise RuntimeError(
+                f"The export's {name} are off by {error:.2g} (relative L2), but {precision} allows {bound:.2g}. "
+                "Nothing was written."
+            )
+    return "Relative error on ONNX Runtime: " + ", ".join(f"{name} {error:.1e}" for name, error in errors.items()) + "."

@@ -1,0 +1,70 @@
+"""A block's matrix product in each precision."""
+
+import numpy as np
+from onnx import TensorProto
+
+from ..spec import Array
+from .writer import Writer
+
+_BLOCK = 64
+
+
+def rotation() -> Array:
+    """[64, 64], orthogonal: the Hadamard rotation of the native int8 kernels."""
+    index = np.arange(_BLOCK)
+
+    def parity(bits: Array) -> Array:
+        return (-1.0) ** sum(bits >> shift & 1 for shift in range(6))
+
+    return (parity(index & index >> 3 & 7)[:, None] * parity(index[:, None] & index) / 8).astype(np.float32)
+
+
+class FloatLinear:
+    """Takes and gives [rows, width] in `dtype`; the residual stream and the norms stay float32."""
+
+    def __init__(self, op: Writer, dtype: type[np.floating]) -> None:
+        self.op, self.dtype = op, dtype
+
+    def from_stream(self, x: str) -> str:
+        return x if self.dtype == np.float32 else self.op("Cast", x, to=TensorProto.FLOAT16)
+
+    def __call__(self, x: str, weight: Array, bias: Array | None) -> str:
+        return self.op("Gemm", x, *(array.astype(self.dtype, copy=False) for array in (weight, bias) if array is not None))
+
+    def to_stream(self, x: str, weight: Array, bias: Array, layer_scale: Array | None) -> str:
+        if self.dtype == np.float32:
+            return self(x, weight, bias) if layer_scale is None else self(x, weight * layer_scale, bias * layer_scale)
+        x = self.op("Cast", self(x, weight, bias), to=TensorProto.FLOAT)
+        return x if layer_scale is None else self.op("Mul", x, layer_scale)  # folded in, it would underflow
+
+
+class Int8Linear(FloatLinear):
+    """Both sides rotated, then weights scaled by column and activations by row.
+
+    Both are unsigned: with signed weights, ONNX Runtime's sums saturate on processors without VNNI.
+    """
+
+    def __init__(self, op: Writer) -> None:
+        super().__init__(op, np.float32)
+        self._quantized: dict[str, tuple[str, str]] = {}
+
+    def _quantize(self, x: str, width: int, padded: int) -> tuple[str, str]:
+        op = self.op
+        if padded != width:
+            x = op("Pad", x, [0, 0, 0, padded - width])
+        x = op("Reshape", op("MatMul", op("Reshape", x, [-1, _BLOCK]), rotation()), [-1, padded])
+        peak = op("Max", op("ReduceMax", op("Abs", x), axes=[1]), np.float32(1e-30))
+        return op("QuantizeLinear", op("Div", x, peak), np.float32(1 / 127), np.uint8(128)), peak
+
+    def __call__(self, x: str, weight: Array, bias: Array | None) -> str:
+        op, (inputs, outputs) = self.op, weight.shape
+        weight = np.pad(weight, ((0, -inputs % _BLOCK), (0, 0)))
+        rotated = (rotation().T @ weight.reshape(-1, _BLOCK, outputs)).reshape(weight.shape)
+        steps = np.maximum(np.abs(rotated).max(0), np.float32(1e-30)) / 127
+        codes = (np.rint(rotated / steps) + 128).astype(np.uint8)
+        if x not in self._quantized:
+            self._quantized[x] = self._quantize(x, inputs, len(weight))
+        rows, peak = self._quantized[x]
+        sums = op("Cast", op("MatMulInteger", rows, codes, np.uint8(128), np.uint8(128)), to=TensorProto.FLOAT)
+        y = op("Mul", op("Mul", sums, steps / 127), peak)
+        return y if bias is None else op("Add", y, bias)

@@ -1,0 +1,191 @@
+"""From pictures to classes or vectors."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from . import backends, sources
+from .description import check_precision
+from .images import UnreadableImageError, find_images, name_of, prepare
+from .labels import read_labels
+from .notice import notify
+from .onnx import options
+from .resample import at_picture_size
+from .spec import Array, Preprocessing
+
+# "raise"; "skip", with a warning; or a function that is given the error, after which the picture is skipped.
+OnError: TypeAlias = str | Callable[[UnreadableImageError], None]
+
+
+def _ray_share() -> int | None:
+    """The cores of the Ray task or actor that this is, if it is one."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized() or ray.get_runtime_context().get_task_id() is None:
+        return None
+    return max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+
+
+class Predictor:
+    """`source` is whatever `load` takes, a Paddle layer, or an .onnx file of ours.
+
+    Pictures are a path, a folder, bytes, a PIL image, an RGB array, or any list of these.
+    `preprocessing` replaces the model's own, or as a dict some of its fields.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        arch: sources.Arch = None,
+        precision: str = "auto",
+        provider: str = "auto",
+        *,
+        labels: str | os.PathLike[str] | Sequence[str] | None = None,
+        preprocessing: Preprocessing | Mapping[str, Any] | None = None,
+        img_size: int | tuple[int, int] | None = None,
+        prefix: str | None = None,
+        batch_size: int | None = None,
+        threads: int | None = None,
+    ) -> None:
+        check_precision(precision)
+        options.check_choice("provider", provider, options.PROVIDERS)
+        for name, value in (("batch_size", batch_size), ("threads", threads)):
+            if value is not None and value < 1:
+                raise ValueError(f"{name} must be at least 1, but is {value}.")
+        names = read_labels(labels) if isinstance(labels, str | os.PathLike) else None if labels is None else tuple(labels)
+        self.threads = threads or _ray_share()
+        named = isinstance(source, str | os.PathLike)
+        self._backend: backends.Backend
+        if named and Path(source).suffix.lower() == ".onnx":
+            if not (arch is None and img_size is None and prefix is None):
+                raise ValueError("An ONNX file takes no arch, img_size or prefix. Pass them when exporting it.")
+            self._backend = backends.OnnxBackend(Path(source).expanduser(), precision, provider, self.threads, batch_size)
+        else:
+            vit = at_picture_size(sources.read(source, arch, img_size, prefix))
+            self._backend = backends.fused_backend(vit, precision, provider, self.threads)
+        self.preprocessing = self._choose_preprocessing(preprocessing)
+        self.labels = self._backend.labels if names is None else names
+        if (names is not None or self.labels) and len(self.labels) != self._backend.class_num:
+            raise ValueError(f"There are {len(self.labels)} labels, but the model has {self._backend.class_num} classes.")
+        self.batch_size = batch_size or self._backend.batch_size
+        self._source = {"source": source, "arch": arch, "img_size": img_size, "prefix": prefix}
+        self._settings = {"precision": precision, "provider": provider, "batch_size": batch_size, "threads": threads}
+
+    def _choose_preprocessing(self, given: Preprocessing | Mapping[str, Any] | None) -> Preprocessing:
+        channels, height, width = self._backend.input_shape
+        settings = given if isinstance(given, Preprocessing) else self._backend.preprocessing
+        if isinstance(given, Mapping) and settings:
+            settings = replace(settings, **given)
+        elif isinstance(given, Mapping) and {"resize", "mean", "std"} <= given.keys():
+            settings = Preprocessing(**{"crop": (height, width), **given})
+        if settings is None:
+            raise ValueError(
+                "The weights don't say how this model's pictures were prepared, and models with the same layers differ. "
+                "Pass its arch, such as ViT_base_patch16_224 or DeiT_base_patch16_224, or its resize, mean and std."
+            )
+        if (len(settings.mean), *settings.crop) != (channels, height, width):
+            raise ValueError(
+                f"The model takes {channels} channels of {height}x{width}, but the preprocessing gives "
+                f"{len(settings.mean)} of {settings.crop[0]}x{settings.crop[1]}. For another size, pass img_size."
+            )
+        return settings
+
+    @property
+    def runs_on(self) -> str:
+        """The device or provider, precision and kernels that are really in use."""
+        return self._backend.description
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A file or name is read again where this is unpickled. A layer's weights travel with it."""
+        named = isinstance(self._source["source"], str | os.PathLike)
+        source = self._source if named else {"source": sources.read(**self._source)}  # type: ignore[arg-type]
+        extras = {"labels": self.labels or None, "preprocessing": self.preprocessing}
+        return partial(type(self), **source, **self._settings, **extras), ()  # type: ignore[arg-type]
+
+    def predict(self, images: Any, topk: int = 5, on_error: OnError = "raise") -> list[dict[str, Any]]:
+        """For each picture: class_ids, scores, label_names and filename. Skipped pictures are left out."""
+        return list(self.iter_predict(images, topk, on_error))
+
+    def embed(self, images: Any, normalize: bool = False, on_error: OnError = "raise") -> Array:
+        """float32 [pictures, dim], in the order of find_images. A skipped picture's row is NaN."""
+        rows = [row for _, row in self._stream(images, partial(self._vectors, normalize=normalize), on_error)]
+        model = next((row for row in rows if row is not None), None)
+        if model is None:
+            model = self._vectors(np.zeros((1, *self._backend.input_shape), np.float32), False)[0]
+        return np.array([model * np.nan if row is None else row for row in rows], np.float32).reshape(len(rows), len(model))
+
+    def iter_predict(self, images: Any, topk: int = 5, on_error: OnError = "raise") -> Iterator[dict[str, Any]]:
+        if not self._backend.class_num:
+            raise ValueError("This model has no classifier, so it can only embed.")
+        if topk < 1:
+            raise ValueError(f"topk must be at least 1, but is {topk}.")
+        results = self._stream(images, self._backend.probabilities, on_error)
+        return (self._top(name, scores, topk) for name, scores in results if scores is not None)
+
+    def iter_embed(self, images: Any, normalize: bool = False, on_error: OnError = "raise") -> Iterator[tuple[str | None, Array]]:
+        """Each picture's file name and vector. Skipped pictures are left out."""
+        results = self._stream(images, partial(self._vectors, normalize=normalize), on_error)
+        return ((name, vector) for name, vector in results if vector is not None)
+
+    def __call__(self, batch: Mapping[str, Array], task: str = "predict", topk: int = 5) -> dict[str, Array]:
+        """For Ray Data's map_batches. Reads the column image, bytes or path, and passes on the others."""
+        options.check_choice("task", task, ("predict", "embed"))
+        column = next((name for name in ("image", "bytes", "path") if name in batch), None)
+        if column is None:
+            raise ValueError(f"A batch needs a column image, bytes or path, but has {', '.join(batch)}.")
+        others = {name: values for name, values in batch.items() if name not in ("image", "bytes")}
+        if task == "embed":
+            return others | {"embedding": self.embed(list(batch[column]))}
+        results = self.predict(list(batch[column]), topk)
+        keys = ("class_ids", "scores", "label_names")[: 3 if self.labels else 2]
+        return others | {key: np.array([result[key] for result in results]) for key in keys}
+
+    def _top(self, name: str | None, scores: Array, topk: int) -> dict[str, Any]:
+        best = np.argsort(-scores, kind="stable")[:topk].tolist()
+        names = [self.labels[index] for index in best] if self.labels else []
+        return {"class_ids": best, "scores": scores[best].tolist(), "label_names": names, "filename": name}
+
+    def _vectors(self, images: Array, normalize: bool) -> Array:
+        features = self._backend.features(images)
+        vectors = features.mean(1) if features.ndim == 3 else features.reshape(len(images), -1)
+        return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12) if normalize else vectors
+
+    def _stream(self, images: Any, run: Callable[[Array], Array], on_error: OnError) -> Iterator[tuple[str | None, Array | None]]:
+        """Decodes one batch ahead of the model, so memory stays flat."""
+        if not callable(on_error):
+            options.check_choice("on_error", on_error, ("raise", "skip"))
+        waiting = find_images(images)
+        ahead: deque[tuple[str | None, Future[Array]]] = deque()
+        pool = ThreadPoolExecutor(self.threads or min(os.cpu_count() or 1, 16), "decode")
+        try:
+            while True:
+                for image in islice(waiting, 2 * self.batch_size - len(ahead)):
+                    ahead.append((name_of(image), pool.submit(prepare, image, self.preprocessing)))
+                if not ahead:
+                    return
+                batch = [ahead.popleft() for _ in range(min(self.batch_size, len(ahead)))]
+                pixels = [_outcome(future, on_error) for _, future in batch]
+                readable = [array for array in pixels if array is not None]
+                results = iter(run(np.stack(readable)) if readable else ())
+                for (name, _), array in zip(batch, pixels, strict=True):
+                    yield name, None if array is None else next(results)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _outcome(future: Future[Array], on_error: OnError) -> Array | None:
+    try:
+        return future.result()
+    except UnreadableImageError as error:
+        if on_error == "raise":
+            raise
+        on_error(error) if callable(on_error) else notify(str(error))
+        return None
