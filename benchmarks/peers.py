@@ -1,5 +1,6 @@
-"""The benchmark beside other engines, each at its best settings. Takes the options of `bench`."""
+"""The benchmark beside other engines, each at its best settings. Takes the options of `bench`, and --peers."""
 
+import argparse
 import hashlib
 import os
 import subprocess
@@ -134,5 +135,10 @@ ONNX_RUNTIME = {precision: Engine(f"ONNX Runtime {precision}", partial(onnx_runt
 OPENVINO = {precision: Engine(f"OpenVINO {precision}", partial(openvino, precision)) for precision in ("fp32", "bf16", "int8")}
 TORCH = {precision: Engine(f"torch.compile {precision}", partial(_torch_compile, precision)) for precision in ("fp32", "bf16")}
 
+FAMILIES = {"paddle": [PADDLE_INFERENCE], "onnxruntime": [*ONNX_RUNTIME.values()], "openvino": [*OPENVINO.values()], "torch": [*TORCH.values()]}
+
 if __name__ == "__main__":
-    sys.exit(main(["bench", *sys.argv[1:]], peers=[PADDLE_INFERENCE, *ONNX_RUNTIME.values(), *OPENVINO.values(), *TORCH.values()]))
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--peers", choices=FAMILIES, nargs="+", default=list(FAMILIES))
+    chosen, others = parser.parse_known_args()
+    sys.exit(main(["bench", *others], peers=[engine for family in chosen.peers for engine in FAMILIES[family]]))

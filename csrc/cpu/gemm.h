@@ -221,7 +221,7 @@ class Gemm {
       if constexpr (Engine::kPaired) {
         sum =
             (sum - row_terms_[row].excess - load(weights_.excess + column)) * row_terms_[row].scale;
-      } else if constexpr (kInteger<Engine>) {
+      } else if constexpr (Engine::kInteger) {
         sum = to_floats(bit_cast<Ints>(bit_cast<Bits>(sum) -
                                        bit_cast<Bits>(load(weights_.excess + column)))) *
               row_terms_[row].scale;

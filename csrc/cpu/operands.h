@@ -15,7 +15,7 @@ constexpr int kCacheLine = 64;
 struct EngineDefaults {
   static constexpr int kPlanes = 1;
   static constexpr int kWeightBits = 0;  // if quantised; then both operands are rotated
-  static constexpr bool kWidensWeights = false, kPaired = false, kRunsBesideVectors = false;
+  static constexpr bool kInteger = false, kWidensWeights = false, kPaired = false, kRunsBesideVectors = false;
   struct Session {};  // held while multiplying
 };
 
@@ -25,9 +25,6 @@ struct WeightOnly : Base {
   static constexpr int kWeightBits = Bits;
   static constexpr bool kWidensWeights = true, kRunsBesideVectors = false;
 };
-
-template <class Engine>
-constexpr bool kInteger = Engine::kWeightBits != 0 && !Engine::kWidensWeights;
 
 // Activations: [strips][groups][planes][kStripRows][kGroup], so a tile reads straight runs. The
 // depth is padded with zeros. Padding rows may hold anything: they only reach padding results.

@@ -132,7 +132,7 @@ class Panels {
     }
     for (int column = first; column < last && kBits == 8; ++column) {
       scale[column] *= bit_cast<float>(linear.code_scales[column]);
-      if constexpr (kInteger<Engine>)
+      if constexpr (Engine::kInteger)
         excess[column] = bit_cast<float>(totals[column - first] * Engine::kZeroPoint);
     }
   }

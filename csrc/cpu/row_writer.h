@@ -90,7 +90,7 @@ class RowWriter {
       poison += block[0] * 0;  // a NaN or infinity anywhere in the block has reached every lane
 #pragma GCC unroll 16
       for (int i = 0; i < kBlockVecs; ++i) {
-        if constexpr (kInteger<Engine>) {
+        if constexpr (Engine::kInteger) {
           FUSED_VIT_TIER::store(values + k + i * kLanes, block[i]);
           peak = at_least(peak, magnitude(block[i]));
         } else {
@@ -98,10 +98,11 @@ class RowWriter {
         }
       }
     }
-    if constexpr (kInteger<Engine>) {
+    if constexpr (Engine::kInteger) {
       peak = at_least(max_lanes(peak), splat(1e-30f));
-      terms[row] = {0, peak[0] / 127 + poison[0]};
-      const Vec factor = 127.0f / peak;
+      const float largest = Engine::largest_code(to.padded_depth());
+      terms[row] = {0, peak[0] / largest + poison[0]};
+      const Vec factor = largest / peak;
       auto* at = to.at(row, 0);
       for (int k = 0; k < to.padded_depth(); k += Engine::kGroup, at += to.kGroupElements) {
 #pragma GCC unroll 16

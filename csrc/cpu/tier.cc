@@ -7,16 +7,15 @@
 
 #if defined(FUSED_VIT_TILES)
 #include "cpu/engine_amx.h"
-#else
-#include "cpu/engine_fma.h"
-#endif
-#if defined(FUSED_VIT_DOTS) || FUSED_VIT_LANES < 16
-#include "cpu/engine_int8.h"
-#endif
-#if defined(FUSED_VIT_DOTS)
+#elif defined(FUSED_VIT_DOTS)
 #include "cpu/engine_bf16.h"
-#elif FUSED_VIT_LANES >= 8
+#include "cpu/engine_fma.h"
+#include "cpu/engine_int8.h"
+#else
+#include "cpu/engine_int16.h"
+#if FUSED_VIT_LANES >= 8
 #include "cpu/engine_paired.h"
+#endif
 #endif
 
 namespace fused_vit::cpu::FUSED_VIT_TIER {
@@ -149,14 +148,9 @@ const Kernels* with_rounding(const char* name, Precision precision) {
 
 Offers offer(Precision precision) {
   constexpr const char* kName = FUSED_VIT_TIER_NAME;
-  if (precision == Precision::kInt8) {
-#if FUSED_VIT_LANES == 16
-    return {};  // without VNNI, AVX2's byte products are the best there are
-#else
-    return {kernels<Int8Engine<FmaEngine>>(kName)};
-#endif
-  }
-  if (weight_bits(precision) != 0) return {weight_only<FmaEngine>(kName, precision)};
+  if (precision == Precision::kInt8) return {kernels<Int16Engine<false>>(kName)};
+  if (precision == Precision::kWeightOnlyInt8) return {kernels<Int16Engine<true>>(kName)};
+  if (precision == Precision::kWeightOnlyInt4) return {kernels<WeightOnly<FmaEngine, 4>>(kName)};
   const Kernels* plain = with_rounding<FmaEngine>(kName, precision);
 #if FUSED_VIT_LANES >= 8
   const Kernels* paired = with_rounding<PairedEngine>(FUSED_VIT_TIER_NAME "-paired", precision);

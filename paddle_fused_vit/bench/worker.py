@@ -37,11 +37,13 @@ class _Served:
         return result, self.running.precision, self.running.kernel
 
     def time(self, seconds: float) -> list[float]:
+        """Runs that start in the first quarter of the turn only warm up: threads must settle on their cores."""
         marks = [time.perf_counter()]
         while len(marks) < 2 or marks[-1] - marks[0] < seconds:
             self.running.run(self.images)
             marks.append(time.perf_counter())
-        return np.diff(marks).tolist()
+        warm = [mark for mark in marks if mark - marks[0] >= seconds / 4]
+        return np.diff(warm if len(warm) > 1 else marks).tolist()
 
     def ceiling(self) -> float:
         from ..native import core

@@ -75,7 +75,7 @@ def make_parser() -> ArgumentParser:
     bench.add_argument("--precision", choices=PRECISIONS, nargs="+", help="default: auto, bf16, int8; with --images, all")
     bench.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
     bench.add_argument("--threads", type=positive, help="for every engine; default: all cores")
-    bench.add_argument("--rounds", type=positive, default=6, help="turns for each engine")
+    bench.add_argument("--rounds", type=positive, default=5, help="turns for each engine")
     bench.add_argument("--images", metavar="FOLDER", help="measure error and top-1 agreement on these pictures")
     bench.add_argument("--static", action="store_true", help="also time the model after to_static")
     bench.add_argument("--profile", action="store_true", help="also show each stage's time and rate on the CPU")

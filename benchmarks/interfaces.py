@@ -1,0 +1,128 @@
+"""Each way in that users have, timed as they would meet it: interfaces.py FOLDER_OF_JPEGS"""
+
+import gc
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from common import RESULTS, save
+from PIL import Image
+
+import paddle_fused_vit as pfv
+from paddle_fused_vit.bench.case import Case
+
+BASE, TINY = "google/vit-base-patch16-224", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+Figures = Iterator[tuple[str, float]]
+
+
+def medians_ms(*calls: Callable[[], Any], rounds: int) -> list[float]:
+    """In turns, after one call each to warm up."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds + 1):
+        for call, spent in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            call()
+            spent.append(1e3 * (time.perf_counter() - start))
+    return [statistics.median(spent[1:]) for spent in times]
+
+
+def once_s(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def in_new_process(code: str) -> list[float]:
+    memory = "import re; mb = lambda key: int(re.findall(key + r':\\s*(\\d+)', open('/proc/self/status').read())[0]) * 1024e-6"
+    result = subprocess.run([sys.executable, "-c", f"{memory}\n{code}"], capture_output=True, text=True, check=True)
+    return [float(number) for number in re.split(r"\s+", result.stdout.strip())]
+
+
+def layers(stock: Any) -> Figures:
+    x, tokens, block = paddle.randn([1, 3, 224, 224]), paddle.randn([1, 197, 768]), stock.blocks[0]
+    yield "fuse ViT-B, s", once_s(lambda: pfv.fuse(stock))
+    for name, source in (("ViT-B", BASE), ("ViT-tiny", TINY)):
+        eager, static = pfv.load(source), paddle.jit.to_static(pfv.load(source), full_graph=True)
+        yield from zip((f"{name} eager, ms", f"{name} static, ms"), medians_ms(partial(eager, x), partial(static, x), rounds=30), strict=True)
+
+    def weights(*parts: Any) -> list[Any]:
+        return [tensor for part in parts for tensor in (part.weight, part.bias)]
+
+    ops = {
+        "layer_norm": (block.norm1, weights(block.norm1)),
+        "qkv_attention": (block.attn, [*weights(block.attn.qkv, block.attn.proj), 12]),
+        "ffn": (block.mlp, weights(block.mlp.fc1, block.mlp.fc2)),
+    }
+    for name, (layer, arguments) in ops.items():
+        yield f"ops.{name}, ms", medians_ms(partial(getattr(pfv.ops, name), tokens, *arguments), rounds=30)[0]
+        paddle.base.core.set_num_threads(pfv.info()["threads"])
+        yield f"stock {name}, ms", medians_ms(partial(layer, tokens), rounds=30)[0]
+        paddle.base.core.set_num_threads(1)
+        time.sleep(0.5)  # for its threads to stop spinning
+
+
+def starts(stock: Any, picture: str, folder: Path) -> Figures:
+    paddle.save(stock.state_dict(), str(folder / "vit.pdparams"))
+    for name, source in (("a hub id", BASE), (".pdparams", str(folder / "vit"))):
+        load = f"import paddle_fused_vit as pfv; pfv.load({source!r})(paddle.zeros([1, 3, 224, 224]))"
+        yield f"load from {name} to first result, s", in_new_process(f"import time, paddle; t = time.time(); {load}; print(time.time() - t)")[0]
+    command = partial(subprocess.run, check=True, capture_output=True)
+    for name, arguments in (("--help", []), ("predict", [BASE, picture]), ("export", [BASE, "-o", folder / "vit.onnx"])):
+        yield f"command {name}, s", once_s(partial(command, [sys.executable, "-m", "paddle_fused_vit", name, *arguments]))
+
+
+def pictures(paths: list[str], folder: Path) -> Figures:
+    large = [str(folder / f"{index}.jpg") for index in range(24)]
+    for source, target in zip(paths, large, strict=False):
+        photo = np.asarray(Image.open(source).convert("RGB").resize((4000, 3000), Image.Resampling.BICUBIC), np.float32)
+        grain = np.random.default_rng(0).standard_normal((3000, 4000, 1), np.float32) * 3
+        Image.fromarray((photo + grain).clip(0, 255).astype(np.uint8)).save(target, quality=90)
+    x = paddle.randn([8, 3, 224, 224])
+    for name, source, count in (("ViT-B", BASE, 48), ("ViT-tiny", TINY, 200)):
+        model, predictor = pfv.load(source), pfv.Predictor(source)
+        like_opencv = pfv.Predictor(source, preprocessing={"antialias": False})
+        runs = {"model alone": (partial(model, x), 8)}
+        for kind, files in (("JPEGs", paths[:count]), ("12-megapixel JPEGs", large)):
+            runs[f"Predictor on {kind}"] = (partial(predictor.predict, files), len(files))
+            runs[f"Predictor on {kind}, resized as OpenCV does"] = (partial(like_opencv.predict, files), len(files))
+        for (label, (_, size)), spent in zip(runs.items(), medians_ms(*(call for call, _ in runs.values()), rounds=2), strict=True):
+            yield f"{name} {label}, images/s", 1e3 * size / spent
+
+
+def memory(paths: list[str]) -> Figures:
+    code = f"import paddle_fused_vit as pfv; p = pfv.Predictor({TINY!r})\nfor n in (200, 2000):\n"
+    code += f"    sum(1 for _ in p.iter_predict(({paths!r} * n)[:n])); print(mb('VmHWM'))"
+    yield from zip(("peak after 200 pictures, MB", "peak after 2,000 pictures, MB"), in_new_process(code), strict=True)
+    for precision in ("fp32", "int8", "weight_only_int4"):
+        for name, make in (("Predictor", "pfv.Predictor({})"), ("layer after drop_float_weights", "pfv.load({}); model.drop_float_weights()")):
+            tiny, base = (make.format(f"{source!r}, precision={precision!r}") for source in (TINY, BASE))
+            code = f"import paddle_fused_vit as pfv; model = {tiny}; first = model; before = mb('VmRSS'); model = {base}; print(mb('VmRSS') - before)"
+            yield f"ViT-B {precision}, resident in a {name}, MB", in_new_process(code)[0]
+    code = f"import paddle, paddle_fused_vit as pfv; m = pfv.load({TINY!r}, img_size=32); x = paddle.ones([1, 3, 32, 32])\n"
+    code += "for n in (100, 10000):\n    all(m(x) is not None for _ in range(n)); print(mb('VmRSS'))"
+    yield from zip(("resident after 100 calls, MB", "resident after 10,000 more, MB"), in_new_process(code), strict=True)
+
+
+def main() -> None:
+    paths, case, figures = list(pfv.find_images(sys.argv[1])), Case(weights=BASE), {}
+    stock = case.stock(case.vit())
+    with tempfile.TemporaryDirectory() as name, paddle.no_grad():
+        for group in (layers(stock), starts(stock, paths[0], Path(name)), pictures(paths, Path(name)), memory(paths)):
+            for label, value in group:
+                figures[label] = float(f"{value:.3g}")
+                print(f"{value:9.2f}  {label}", flush=True)
+            gc.collect()
+    save(RESULTS / "interfaces.json", command="python benchmarks/interfaces.py FOLDER", figures=figures)
+
+
+if __name__ == "__main__":
+    main()
