@@ -15,8 +15,12 @@ def main() -> None:
     engines = [
         Engine("ONNX Runtime, paddle2onnx", partial(peers.onnx_runtime, "fp32")),
         Engine("ONNX Runtime, standard", partial(peers.onnx_runtime, "fp32", model=ours)),
-        Engine("ONNX Runtime, onnxruntime", partial(peers.onnx_runtime, "fp32", model=partial(ours, target="onnxruntime"))),
-        Engine("ONNX Runtime, standard int8", partial(peers.onnx_runtime, "int8", model=partial(ours, precision="int8"))),
+        Engine(
+            "ONNX Runtime, onnxruntime", partial(peers.onnx_runtime, "fp32", model=partial(ours, target="onnxruntime"))
+        ),
+        Engine(
+            "ONNX Runtime, standard int8", partial(peers.onnx_runtime, "int8", model=partial(ours, precision="int8"))
+        ),
         Engine("OpenVINO, paddle2onnx", partial(peers.openvino, "fp32")),
         Engine("OpenVINO, standard", partial(peers.openvino, "fp32", model=ours)),
     ]

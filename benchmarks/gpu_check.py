@@ -52,16 +52,38 @@ class Check:
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": import_module("pybind11").get_cmake_dir(),
         }
-        subprocess.run(["cmake", "-GNinja", "-S", ROOT, "-B", self.folder, *(f"-D{key}={value}" for key, value in options.items())], check=True)
+        subprocess.run(
+            [
+                "cmake",
+                "-GNinja",
+                "-S",
+                ROOT,
+                "-B",
+                self.folder,
+                *(f"-D{key}={value}" for key, value in options.items()),
+            ],
+            check=True,
+        )
         subprocess.run(["cmake", "--build", self.folder], check=True)
         return "passed"
 
     def _pytest(self, *arguments: str) -> list[str]:
         target = "gpu" if self.real else "rehearsal"
-        return [sys.executable, "-m", "pytest", "-q", "tests/core", f"--target={target}", f"--build-folder={self.folder}", *arguments]
+        return [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "tests/core",
+            f"--target={target}",
+            f"--build-folder={self.folder}",
+            *arguments,
+        ]
 
     def test(self) -> str:
-        subprocess.run(self._pytest("--tb=short", *([] if self.real else ["-k", "test_family and plain"])), cwd=ROOT, check=True)
+        subprocess.run(
+            self._pytest("--tb=short", *([] if self.real else ["-k", "test_family and plain"])), cwd=ROOT, check=True
+        )
         return "passed"
 
     def sanitize(self) -> str:
@@ -69,7 +91,9 @@ class Check:
         environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         for tool in ("memcheck", "racecheck", "synccheck"):
             sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=fused_vit"]
-            tests = self._pytest("-k", "test_family and cae or several_runs", *([] if self.real else ["--collect-only", "-qq"]))
+            tests = self._pytest(
+                "-k", "test_family and cae or several_runs", *([] if self.real else ["--collect-only", "-qq"])
+            )
             subprocess.run(sanitizer * self.real + tests, cwd=ROOT, env=environment, check=True)
         return "passed" if self.real else "not run"
 
@@ -93,7 +117,9 @@ class Check:
             return tensor.data_ptr(), "float32", list(tensor.shape)
 
         weights = {name: torch.from_numpy(array).to(self.place) for name, array in vit.weights.items()}
-        model = core.Model(describe_encoder(vit.spec, precision), [raw(weights[name]) for name in packed_names(vit.spec)], 0)
+        model = core.Model(
+            describe_encoder(vit.spec, precision), [raw(weights[name]) for name in packed_names(vit.spec)], 0
+        )
 
         def bind(x: Any) -> tuple[Callable[[], Any], Any]:
             def call() -> Any:
@@ -101,7 +127,10 @@ class Check:
                 return core.Call(raw(x), raw(weights["pos_embed"]), (0, 1, False), stream)
 
             shape, size = model.plan(call())
-            tokens, workspace = torch.empty(shape, device=self.place), torch.empty(size, dtype=torch.uint8, device=self.place)
+            tokens, workspace = (
+                torch.empty(shape, device=self.place),
+                torch.empty(size, dtype=torch.uint8, device=self.place),
+            )
 
             def run() -> Any:
                 model.run(call(), tokens.data_ptr(), workspace.data_ptr(), size)
@@ -125,7 +154,12 @@ class Check:
             call = partial(model, x.to(dtype))
             return call, call().float().clone()
 
-        for name, dtype in {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}.items():
+        for name, dtype in {
+            "fp32": torch.float32,
+            "tf32": torch.float32,
+            "bf16": torch.bfloat16,
+            "fp16": torch.float16,
+        }.items():
             model = build_timm(vit).to(self.place, dtype)
             yield f"timm eager {name}", partial(bind, model, dtype, name == "tf32")
             if name in self.arguments.compile:
@@ -141,16 +175,28 @@ class Check:
         sys.path.insert(0, str(self.folder))
         core, rows = import_module("_native" if self.real else "_emulated"), []
         for name in self.arguments.models:
-            spec = zoo.spec_of(name, **{} if self.real else {"depth": 1, "embed_dim": 64, "num_heads": 2, "img_size": 32})
+            spec = zoo.spec_of(
+                name, **{} if self.real else {"depth": 1, "embed_dim": 64, "num_heads": 2, "img_size": 32}
+            )
             vit = ViT(spec, random_weights(spec))
-            images = np.random.default_rng(0).standard_normal((max(self.arguments.batches), 3, *spec.img_size), np.float32)
+            images = np.random.default_rng(0).standard_normal(
+                (max(self.arguments.batches), 3, *spec.img_size), np.float32
+            )
             expected = reference.forward(*vit, images[:1])
             with torch.no_grad():
                 for engine, bind in self._engines(core, vit):
                     for batch in self.arguments.batches:
                         call, result = bind(torch.from_numpy(images[:batch]).to(self.place))
                         error = float(f"{reference.relative_error(result[:1].cpu().numpy(), expected):.2g}")
-                        rows.append({"model": name, "batch": batch, "engine": engine, "ms": self._milliseconds(call), "error": error})
+                        rows.append(
+                            {
+                                "model": name,
+                                "batch": batch,
+                                "engine": engine,
+                                "ms": self._milliseconds(call),
+                                "error": error,
+                            }
+                        )
                         print(*rows[-1].values(), flush=True)
         return rows
 
@@ -160,13 +206,20 @@ def main() -> None:
     parser.add_argument("--steps", choices=STEPS, nargs="+", default=STEPS)
     parser.add_argument("--models", nargs="+", default=["ViT_base_patch16_224", "ViT_large_patch16_224"])
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 64, 256])
-    parser.add_argument("--compile", nargs="*", default=["fp16"], help="precisions for torch.compile, which takes a while for each shape")
+    parser.add_argument(
+        "--compile",
+        nargs="*",
+        default=["fp16"],
+        help="precisions for torch.compile, which takes a while for each shape",
+    )
     parser.add_argument("--mode", default="reduce-overhead", help="torch.compile's; max-autotune also uses CUDA graphs")
     parser.add_argument("--output", type=Path, default=ROOT / "benchmarks/results", help="a folder")
     parser.add_argument("--rehearse", action="store_true", help=Check.__doc__)
     arguments = parser.parse_args()
     gpu = "rehearsal" if arguments.rehearse else torch.cuda.get_device_name()
-    path = (ROOT / "build" if arguments.rehearse else arguments.output) / f"gpu-{re.sub('[^a-z0-9]+', '-', gpu.lower())}.json"
+    path = (
+        ROOT / "build" if arguments.rehearse else arguments.output
+    ) / f"gpu-{re.sub('[^a-z0-9]+', '-', gpu.lower())}.json"
     header = {"gpu": gpu, "sources": source_hash(), "torch": str(torch.__version__), "cuda": torch.version.cuda}
     earlier = json.loads(path.read_text()) if path.exists() else {}
     document = earlier if header.items() <= earlier.items() else header

@@ -52,7 +52,11 @@ def layers(stock: Any) -> Figures:
     yield "fuse ViT-B, s", once_s(lambda: pfv.fuse(stock))
     for name, source in (("ViT-B", BASE), ("ViT-tiny", TINY)):
         eager, static = pfv.load(source), paddle.jit.to_static(pfv.load(source), full_graph=True)
-        yield from zip((f"{name} eager, ms", f"{name} static, ms"), medians_ms(partial(eager, x), partial(static, x), rounds=30), strict=True)
+        yield from zip(
+            (f"{name} eager, ms", f"{name} static, ms"),
+            medians_ms(partial(eager, x), partial(static, x), rounds=30),
+            strict=True,
+        )
 
     def weights(*parts: Any) -> list[Any]:
         return [tensor for part in parts for tensor in (part.weight, part.bias)]
@@ -74,10 +78,20 @@ def starts(stock: Any, picture: str, folder: Path) -> Figures:
     paddle.save(stock.state_dict(), str(folder / "vit.pdparams"))
     for name, source in (("a hub id", BASE), (".pdparams", str(folder / "vit"))):
         load = f"import paddle_fused_vit as pfv; pfv.load({source!r})(paddle.zeros([1, 3, 224, 224]))"
-        yield f"load from {name} to first result, s", in_new_process(f"import time, paddle; t = time.time(); {load}; print(time.time() - t)")[0]
+        yield (
+            f"load from {name} to first result, s",
+            in_new_process(f"import time, paddle; t = time.time(); {load}; print(time.time() - t)")[0],
+        )
     command = partial(subprocess.run, check=True, capture_output=True)
-    for name, arguments in (("--help", []), ("predict", [BASE, picture]), ("export", [BASE, "-o", folder / "vit.onnx"])):
-        yield f"command {name}, s", once_s(partial(command, [sys.executable, "-m", "paddle_fused_vit", name, *arguments]))
+    for name, arguments in (
+        ("--help", []),
+        ("predict", [BASE, picture]),
+        ("export", [BASE, "-o", folder / "vit.onnx"]),
+    ):
+        yield (
+            f"command {name}, s",
+            once_s(partial(command, [sys.executable, "-m", "paddle_fused_vit", name, *arguments])),
+        )
 
 
 def pictures(paths: list[str], folder: Path) -> Figures:
@@ -94,7 +108,9 @@ def pictures(paths: list[str], folder: Path) -> Figures:
         for kind, files in (("JPEGs", paths[:count]), ("12-megapixel JPEGs", large)):
             runs[f"Predictor on {kind}"] = (partial(predictor.predict, files), len(files))
             runs[f"Predictor on {kind}, resized as OpenCV does"] = (partial(like_opencv.predict, files), len(files))
-        for (label, (_, size)), spent in zip(runs.items(), medians_ms(*(call for call, _ in runs.values()), rounds=2), strict=True):
+        for (label, (_, size)), spent in zip(
+            runs.items(), medians_ms(*(call for call, _ in runs.values()), rounds=2), strict=True
+        ):
             yield f"{name} {label}, images/s", 1e3 * size / spent
 
 
@@ -103,13 +119,18 @@ def memory(paths: list[str]) -> Figures:
     code += f"    sum(1 for _ in p.iter_predict(({paths!r} * n)[:n])); print(mb('VmHWM'))"
     yield from zip(("peak after 200 pictures, MB", "peak after 2,000 pictures, MB"), in_new_process(code), strict=True)
     for precision in ("fp32", "int8", "weight_only_int4"):
-        for name, make in (("Predictor", "pfv.Predictor({})"), ("layer after drop_float_weights", "pfv.load({}); model.drop_float_weights()")):
+        for name, make in (
+            ("Predictor", "pfv.Predictor({})"),
+            ("layer after drop_float_weights", "pfv.load({}); model.drop_float_weights()"),
+        ):
             tiny, base = (make.format(f"{source!r}, precision={precision!r}") for source in (TINY, BASE))
             code = f"import paddle_fused_vit as pfv; model = {tiny}; first = model; before = mb('VmRSS'); model = {base}; print(mb('VmRSS') - before)"
             yield f"ViT-B {precision}, resident in a {name}, MB", in_new_process(code)[0]
     code = f"import paddle, paddle_fused_vit as pfv; m = pfv.load({TINY!r}, img_size=32); x = paddle.ones([1, 3, 32, 32])\n"
     code += "for n in (100, 10000):\n    all(m(x) is not None for _ in range(n)); print(mb('VmRSS'))"
-    yield from zip(("resident after 100 calls, MB", "resident after 10,000 more, MB"), in_new_process(code), strict=True)
+    yield from zip(
+        ("resident after 100 calls, MB", "resident after 10,000 more, MB"), in_new_process(code), strict=True
+    )
 
 
 def main() -> None:

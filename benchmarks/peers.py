@@ -60,7 +60,9 @@ def paddle2onnx_model(case: Case, vit: ViT) -> Path:
         if not (command := Path(sys.executable).with_name("paddle2onnx")).exists():
             raise UnavailableError("not installed: pip install paddle2onnx")
         files = ["--model_filename", "model.json", "--params_filename", "model.pdiparams", "--save_file", str(path)]
-        subprocess.run([command, "--model_dir", static_model(case, vit).parent, *files, "--opset_version", "17"], check=True)
+        subprocess.run(
+            [command, "--model_dir", static_model(case, vit).parent, *files, "--opset_version", "17"], check=True
+        )
 
     return _kept(vit, "model.onnx", convert)
 
@@ -69,7 +71,11 @@ def our_onnx_model(case: Case, vit: ViT, **options: Any) -> Path:
     from paddle_fused_vit import export_onnx
 
     name = "-".join(["ours", *options.values()]) + ".onnx"
-    return _kept(vit, name, lambda path: export_onnx(vit, path, outputs=["logits" if vit.spec.classifies else "features"], **options))
+    return _kept(
+        vit,
+        name,
+        lambda path: export_onnx(vit, path, outputs=["logits" if vit.spec.classifies else "features"], **options),
+    )
 
 
 def _paddle_inference(case: Case, vit: ViT) -> Running:
@@ -81,11 +87,15 @@ def _paddle_inference(case: Case, vit: ViT) -> Running:
     return Running(lambda images: predictor.run([paddle.to_tensor(images)])[0].numpy(), "fp32", "oneDNN")
 
 
-def onnx_runtime(precision: str, case: Case, vit: ViT, model: Callable[[Case, ViT], Path] = paddle2onnx_model) -> Running:
+def onnx_runtime(
+    precision: str, case: Case, vit: ViT, model: Callable[[Case, ViT], Path] = paddle2onnx_model
+) -> Running:
     runtime, path = _require("onnxruntime", case), model(case, vit)
     if precision == "int8" and model is paddle2onnx_model:
         quantize = import_module("onnxruntime.quantization").quantize_dynamic
-        path = _kept(vit, "dynamic-int8.onnx", partial(quantize, path, op_types_to_quantize=["MatMul"], per_channel=True))
+        path = _kept(
+            vit, "dynamic-int8.onnx", partial(quantize, path, op_types_to_quantize=["MatMul"], per_channel=True)
+        )
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads = case.threads
     session = runtime.InferenceSession(path, settings, ["CPUExecutionProvider"])
@@ -131,11 +141,23 @@ def _torch_compile(precision: str, case: Case, vit: ViT) -> Running:
 
 
 PADDLE_INFERENCE = Engine("Paddle Inference", _paddle_inference)
-ONNX_RUNTIME = {precision: Engine(f"ONNX Runtime {precision}", partial(onnx_runtime, precision)) for precision in ("fp32", "int8")}
-OPENVINO = {precision: Engine(f"OpenVINO {precision}", partial(openvino, precision)) for precision in ("fp32", "bf16", "int8")}
-TORCH = {precision: Engine(f"torch.compile {precision}", partial(_torch_compile, precision)) for precision in ("fp32", "bf16")}
+ONNX_RUNTIME = {
+    precision: Engine(f"ONNX Runtime {precision}", partial(onnx_runtime, precision)) for precision in ("fp32", "int8")
+}
+OPENVINO = {
+    precision: Engine(f"OpenVINO {precision}", partial(openvino, precision)) for precision in ("fp32", "bf16", "int8")
+}
+TORCH = {
+    precision: Engine(f"torch.compile {precision}", partial(_torch_compile, precision))
+    for precision in ("fp32", "bf16")
+}
 
-FAMILIES = {"paddle": [PADDLE_INFERENCE], "onnxruntime": [*ONNX_RUNTIME.values()], "openvino": [*OPENVINO.values()], "torch": [*TORCH.values()]}
+FAMILIES = {
+    "paddle": [PADDLE_INFERENCE],
+    "onnxruntime": [*ONNX_RUNTIME.values()],
+    "openvino": [*OPENVINO.values()],
+    "torch": [*TORCH.values()],
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

@@ -18,7 +18,15 @@ from paddle_fused_vit.native import core
 from paddle_fused_vit.random_weights import random_weights
 from paddle_fused_vit.spec import ViT
 
-DINO = {"img_size": 518, "patch_size": 14, "embed_dim": 384, "num_heads": 6, "qkv_bias": True, "use_mean_pooling": False, "init_values": 0.1}
+DINO = {
+    "img_size": 518,
+    "patch_size": 14,
+    "embed_dim": 384,
+    "num_heads": 6,
+    "qkv_bias": True,
+    "use_mean_pooling": False,
+    "init_values": 0.1,
+}
 
 
 class DinoCase(Case):
@@ -62,7 +70,11 @@ class Entry:
     quick: bool = False
 
     def __str__(self) -> str:
-        return f"{self.model}, batch {self.batch}, {self.precision}" + f", {self.isa}" * bool(self.isa) + ", 1 thread" * self.one_thread
+        return (
+            f"{self.model}, batch {self.batch}, {self.precision}"
+            + f", {self.isa}" * bool(self.isa)
+            + ", 1 thread" * self.one_thread
+        )
 
 
 ENTRIES = [
@@ -115,7 +127,10 @@ def summarize(records: list[dict[str, Any]]) -> dict[str, Any]:
     summary = {}
     for precision in dict.fromkeys(record["precision"] for record in records):
         group = [record for record in records if record["precision"] == precision]
-        means = {key: round(statistics.geometric_mean(record[key] for record in group), 2) for key in ("ratio", "ratio_all_tokens")}
+        means = {
+            key: round(statistics.geometric_mean(record[key] for record in group), 2)
+            for key in ("ratio", "ratio_all_tokens")
+        }
         summary[precision] = means | {"worst": min(record["ratio"] for record in group)}
     return summary
 
@@ -129,7 +144,9 @@ def draw(path: Path) -> None:
     figure, axes = pyplot.subplots(figsize=(8.5, 1 + 0.27 * len(records)), layout="constrained")
     colours = [f"C{list(document['summary']).index(record['precision'])}" for record in records]
     bars = axes.barh([record["case"] for record in records], [record["ratio"] for record in records], color=colours)
-    axes.bar_label(bars, [f"{record['ratio']:.2f}x {record['fastest_peer']}" for record in records], padding=3, fontsize=8)
+    axes.bar_label(
+        bars, [f"{record['ratio']:.2f}x {record['fastest_peer']}" for record in records], padding=3, fontsize=8
+    )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xlim=(0, 1.4 * max(record["ratio"] for record in records)), ylim=(len(records) - 0.4, -0.6))
     axes.set_xlabel("Speed over the fastest peer on {processor}".format(**document["machine"]))
@@ -142,7 +159,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("-o", "--output", type=Path, help="default: results/sweep.json, or nothing with --quick")
     arguments = parser.parse_args()
-    records = list(map(partial(run, rounds=arguments.rounds), (entry for entry in ENTRIES if entry.quick or not arguments.quick)))
+    records = list(
+        map(partial(run, rounds=arguments.rounds), (entry for entry in ENTRIES if entry.quick or not arguments.quick))
+    )
     summary = summarize([record for record in records if "ratio" in record])
     print(json.dumps(summary, indent=1))
     if output := arguments.output or (None if arguments.quick else RESULTS / "sweep.json"):

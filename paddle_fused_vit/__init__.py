@@ -30,7 +30,19 @@ _HOMES = {
     "set_num_threads": ".runtime",
 } | {f"Fused_{name}": ".nn.factories" for name in ZOO}
 
-__all__ = ["FusedVisionTransformer", "Predictor", "Preprocessing", "export_onnx", "find_images", "fuse", "info", "load", "ops", "register", "set_num_threads"]
+__all__ = [
+    "FusedVisionTransformer",
+    "Predictor",
+    "Preprocessing",
+    "export_onnx",
+    "find_images",
+    "fuse",
+    "info",
+    "load",
+    "ops",
+    "register",
+    "set_num_threads",
+]
 __all__ += [f"Fused_{name}" for name in ZOO]
 
 

@@ -61,7 +61,11 @@ class CpuBackend(_FusedBackend):
     def _run(self, images: Array, through_head: bool) -> Array:
         spec = self.spec
         tokens = self._encoder(images, spec.output_readout if through_head else spec.readout, self._threads)
-        result = reference.run_head(spec, self._head, tokens) if through_head else reference.run_steps(spec.pool, self._head, tokens)
+        result = (
+            reference.run_head(spec, self._head, tokens)
+            if through_head
+            else reference.run_steps(spec.pool, self._head, tokens)
+        )
         return np.asarray(result)
 
 
@@ -89,7 +93,9 @@ class GpuBackend(_FusedBackend):
         import paddle
 
         with paddle.no_grad():
-            result = (self._model if through_head else self._model.forward_features)(paddle.to_tensor(images, place=self._place))
+            result = (self._model if through_head else self._model.forward_features)(
+                paddle.to_tensor(images, place=self._place)
+            )
         return (paddle.stack(result, 1) if isinstance(result, tuple) else result).numpy()
 
 
@@ -107,7 +113,9 @@ def _no_gpu_because() -> str | None:
 
 def fused_backend(vit: ViT, precision: str, provider: str, threads: int | None) -> Backend:
     if provider not in ("auto", "cpu", "cuda"):
-        raise ValueError(f"The {provider} provider runs ONNX files. Export the model first, with paddle-fused-vit export.")
+        raise ValueError(
+            f"The {provider} provider runs ONNX files. Export the model first, with paddle-fused-vit export."
+        )
     reason = "" if provider == "cpu" else _no_gpu_because()
     if reason is None:
         return GpuBackend(vit, precision)
@@ -127,11 +135,15 @@ class OnnxBackend(Backend):
         native = self._session.native
         metadata = Metadata.from_properties(native.get_modelmeta().custom_metadata_map, path)
         if precision not in ("auto", metadata.precision):
-            raise ValueError(f"{path} was exported in {metadata.precision}, so it can't run in {precision}. Export it again.")
+            raise ValueError(
+                f"{path} was exported in {metadata.precision}, so it can't run in {precision}. Export it again."
+            )
         self.description = f"{self._session.provider}, {metadata.precision} on ONNX Runtime"
         self.input_shape = tuple(native.get_inputs()[0].shape[1:])
         self.preprocessing, self.labels = metadata.preprocessing, metadata.labels
-        self.class_num = next((out.shape[-1] for out in native.get_outputs() if out.name in ("logits", "probabilities")), 0)
+        self.class_num = next(
+            (out.shape[-1] for out in native.get_outputs() if out.name in ("logits", "probabilities")), 0
+        )
         self.batch_size = self._session.fixed_batch or 8
 
     def _output(self, name: str, images: Array) -> Array:

@@ -47,7 +47,9 @@ def find_images(images: Any) -> Iterator[Any]:
         if not found:
             raise FileNotFoundError(f"There are no pictures in {path}.")
         yield from found
-    elif isinstance(images, bytes | bytearray | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4 and images.dtype.kind not in "OU"):
+    elif isinstance(images, bytes | bytearray | Image.Image) or (
+        isinstance(images, np.ndarray) and images.ndim < 4 and images.dtype.kind not in "OU"
+    ):
         yield images
     elif isinstance(images, Iterable) and not hasattr(images, "place"):
         for item in images:
@@ -87,20 +89,28 @@ def _resized_size(height: int, width: int, settings: Preprocessing) -> tuple[int
     return height * settings.resize // min(height, width), width * settings.resize // min(height, width)
 
 
-def _resize_and_crop(image: Image.Image, size: tuple[int, int], extent: tuple[float, float, float, float], settings: Preprocessing) -> Array:
+def _resize_and_crop(
+    image: Image.Image, size: tuple[int, int], extent: tuple[float, float, float, float], settings: Preprocessing
+) -> Array:
     """Only the crop is computed. `extent` is the picture's (left, top, right, bottom) in `image`."""
     (height, width), (rows, columns) = size, settings.crop
-    top, left = (round(spare / 2) if settings.rounding == "timm" else spare // 2 for spare in (height - rows, width - columns))
+    top, left = (
+        round(spare / 2) if settings.rounding == "timm" else spare // 2 for spare in (height - rows, width - columns)
+    )
     if settings.antialias:
         across, down = (extent[2] - extent[0]) / width, (extent[3] - extent[1]) / height
         x, y = extent[0] + left * across, extent[1] + top * down
         box = (x, y, min(x + columns * across, image.width), min(y + rows * down, image.height))
-        return np.asarray(image.resize((columns, rows), _FILTERS[settings.interpolation], box), np.float32).reshape(rows, columns, -1)
-    pixels: Array = np.asarray(image).reshape(image.height, image.width, -1)
-    for source, target, kept in ((image.height, height, slice(top, top + rows)), (image.width, width, slice(left, left + columns))):
-        lines, weights = taps(source, target, settings.interpolation, kept)
-        pixels = np.einsum("it,itjc->ijc", weights, pixels[lines].astype(np.float32, copy=False))
-        pixels = np.ascontiguousarray(pixels.swapaxes(0, 1))
+        return np.asarray(image.resize((columns, rows), _FILTERS[settings.interpolation], box), np.float32).reshape(
+            rows, columns, -1
+        )
+    ys, y_weights = taps(image.height, height, settings.interpolation, slice(top, top + rows))
+    xs, x_weights = taps(image.width, width, settings.interpolation, slice(left, left + columns))
+    used, places = np.unique(xs, return_inverse=True)  # few of a large picture's columns
+    pixels: Array = np.asarray(image).reshape(image.height, image.width, -1)[ys].take(used, axis=2)
+    pixels = np.einsum("it,itjc->ijc", y_weights, pixels.astype(np.float32))
+    by_column = np.ascontiguousarray(pixels.transpose(1, 2, 0))[places.reshape(xs.shape)]
+    pixels = np.einsum("jt,jtci->jci", x_weights, by_column).transpose(2, 0, 1)
     return np.rint(pixels).clip(0, 255)
 
 
@@ -136,7 +146,9 @@ def prepare(image: Any, settings: Preprocessing) -> Array:
                 pixels = _decode(opened, settings, own=True)
     except Exception as error:  # a decoder can raise nearly anything on a damaged file
         unknown = isinstance(error, Image.UnidentifiedImageError)
-        reason = "it is no picture in a format that Pillow reads" if unknown else getattr(error, "strerror", None) or error
+        reason = (
+            "it is no picture in a format that Pillow reads" if unknown else getattr(error, "strerror", None) or error
+        )
         raise UnreadableImageError(f"Can't read {name_of(image) or 'a picture'}: {str(reason).rstrip('.')}.") from error
     mean, std = (np.array(values, np.float32)[:, None, None] for values in (settings.mean, settings.std))
     planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))

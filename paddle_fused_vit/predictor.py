@@ -20,6 +20,7 @@ from .labels import read_labels
 from .notice import notify
 from .onnx import options
 from .resample import at_picture_size
+from .runtime import release_free_memory
 from .spec import Array, Preprocessing
 
 # "raise"; "skip", with a warning; or a function that is given the error, after which the picture is skipped.
@@ -60,21 +61,29 @@ class Predictor:
         for name, value in (("batch_size", batch_size), ("threads", threads)):
             if value is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1, but is {value}.")
-        names = read_labels(labels) if isinstance(labels, str | os.PathLike) else None if labels is None else tuple(labels)
+        names = (
+            read_labels(labels) if isinstance(labels, str | os.PathLike) else None if labels is None else tuple(labels)
+        )
         self.threads = threads or _ray_share()
         named = isinstance(source, str | os.PathLike)
         self._backend: backends.Backend
         if named and Path(source).suffix.lower() == ".onnx":
             if not (arch is None and img_size is None and prefix is None):
                 raise ValueError("An ONNX file takes no arch, img_size or prefix. Pass them when exporting it.")
-            self._backend = backends.OnnxBackend(Path(source).expanduser(), precision, provider, self.threads, batch_size)
+            self._backend = backends.OnnxBackend(
+                Path(source).expanduser(), precision, provider, self.threads, batch_size
+            )
         else:
             vit = at_picture_size(sources.read(source, arch, img_size, prefix))
             self._backend = backends.fused_backend(vit, precision, provider, self.threads)
+            del vit
+            release_free_memory()
         self.preprocessing = self._choose_preprocessing(preprocessing)
         self.labels = self._backend.labels if names is None else names
         if (names is not None or self.labels) and len(self.labels) != self._backend.class_num:
-            raise ValueError(f"There are {len(self.labels)} labels, but the model has {self._backend.class_num} classes.")
+            raise ValueError(
+                f"There are {len(self.labels)} labels, but the model has {self._backend.class_num} classes."
+            )
         self.batch_size = batch_size or self._backend.batch_size
         self._source = {"source": source, "arch": arch, "img_size": img_size, "prefix": prefix}
         self._settings = {"precision": precision, "provider": provider, "batch_size": batch_size, "threads": threads}
@@ -120,7 +129,9 @@ class Predictor:
         model = next((row for row in rows if row is not None), None)
         if model is None:
             model = self._vectors(np.zeros((1, *self._backend.input_shape), np.float32), False)[0]
-        return np.array([model * np.nan if row is None else row for row in rows], np.float32).reshape(len(rows), len(model))
+        return np.array([model * np.nan if row is None else row for row in rows], np.float32).reshape(
+            len(rows), len(model)
+        )
 
     def iter_predict(self, images: Any, topk: int = 5, on_error: OnError = "raise") -> Iterator[dict[str, Any]]:
         if not self._backend.class_num:
@@ -130,7 +141,9 @@ class Predictor:
         results = self._stream(images, self._backend.probabilities, on_error)
         return (self._top(name, scores, topk) for name, scores in results if scores is not None)
 
-    def iter_embed(self, images: Any, normalize: bool = False, on_error: OnError = "raise") -> Iterator[tuple[str | None, Array]]:
+    def iter_embed(
+        self, images: Any, normalize: bool = False, on_error: OnError = "raise"
+    ) -> Iterator[tuple[str | None, Array]]:
         """Each picture's file name and vector. Skipped pictures are left out."""
         results = self._stream(images, partial(self._vectors, normalize=normalize), on_error)
         return ((name, vector) for name, vector in results if vector is not None)
@@ -158,7 +171,9 @@ class Predictor:
         vectors = features.mean(1) if features.ndim == 3 else features.reshape(len(images), -1)
         return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12) if normalize else vectors
 
-    def _stream(self, images: Any, run: Callable[[Array], Array], on_error: OnError) -> Iterator[tuple[str | None, Array | None]]:
+    def _stream(
+        self, images: Any, run: Callable[[Array], Array], on_error: OnError
+    ) -> Iterator[tuple[str | None, Array | None]]:
         """Decodes one batch ahead of the model, so memory stays flat."""
         if not callable(on_error):
             options.check_choice("on_error", on_error, ("raise", "skip"))

@@ -1,5 +1,6 @@
 """Settings and facts of this process."""
 
+import ctypes
 import platform
 from importlib.metadata import distributions
 from typing import Any
@@ -10,6 +11,12 @@ def set_num_threads(threads: int) -> None:
     from .native import core
 
     core.set_num_threads(threads)
+
+
+def release_free_memory() -> None:
+    """glibc keeps what was freed between blocks that still live, which after loading a model is much."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def installed_version(*names: str) -> str | None:
@@ -27,7 +34,9 @@ def info() -> dict[str, Any]:
     try:
         from .native import core
     except ModuleNotFoundError as error:
-        return facts | dict.fromkeys(("isa", "auto", "kernel", "threads")) | {"cuda": False, "no_cuda_because": str(error)}
+        return (
+            facts | dict.fromkeys(("isa", "auto", "kernel", "threads")) | {"cuda": False, "no_cuda_because": str(error)}
+        )
     (precision, kernel), cuda = core.choices("auto")[0], core.cuda_version()
     return facts | {
         "isa": core.isa(),

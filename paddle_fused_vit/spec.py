@@ -74,7 +74,9 @@ class Preprocessing:
         if not all(0 < crop <= side <= 1 << 16 for crop, side in zip(self.crop, pair(resize), strict=True)):
             raise ValueError(f"resize must be at least the crop {self.crop}, but is {resize}.")
         if len(mean) not in (1, 3) or len(std) != len(mean) or not (np.isfinite(mean + std).all() and min(std) > 0):
-            raise ValueError(f"mean and std need a number for each channel, with std above 0, but are {mean} and {std}.")
+            raise ValueError(
+                f"mean and std need a number for each channel, with std above 0, but are {mean} and {std}."
+            )
         if max(std) > 10:
             raise ValueError(f"mean and std are for pixels from 0 to 1, but std is {std}. Divide both by 255.")
         if self.interpolation not in ("bilinear", "bicubic"):

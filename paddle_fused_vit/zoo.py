@@ -166,9 +166,7 @@ class Family:
 _VIT = Family(vit_spec, _WEIGHTS + "/{}_pretrained.pdparams", {224: 256}, "bilinear", False, HALF)
 _DEIT = Family(vit_spec, _VIT.url, {224: 256, 384: 438}, "bicubic", True, IMAGENET)
 _DISTILLED = replace(_DEIT, make_spec=distilled_spec)
-_FOUNDATION = Family(
-    foundation_spec, _WEIGHTS + "/foundation_models/{}.pdparams", {}, "bicubic", True, IMAGENET
-)
+_FOUNDATION = Family(foundation_spec, _WEIGHTS + "/foundation_models/{}.pdparams", {}, "bicubic", True, IMAGENET)
 _CAE = replace(_VIT, make_spec=cae_spec)
 _AESTHETIC = replace(
     _VIT,
@@ -194,9 +192,7 @@ _TINY, _SMALL, _BASE, _LARGE = (192, 12, 3), (384, 12, 6), (768, 12, 12), (1024,
 _BEIT: dict[str, Any] = {"beit_blocks": True, "epsilon": 1e-6}
 
 ZOO: dict[str, Row] = {
-    "ViT_small_patch16_224": _row(
-        _VIT, (768, 8, 8), mlp_ratio=3, qk_scale=768**-0.5, qkv_bias=False, epsilon=1e-5
-    ),
+    "ViT_small_patch16_224": _row(_VIT, (768, 8, 8), mlp_ratio=3, qk_scale=768**-0.5, qkv_bias=False, epsilon=1e-5),
     "ViT_base_patch16_224": _row(_VIT, _BASE),
     "ViT_base_patch16_384": _row(_VIT, _BASE, img_size=384),
     "ViT_base_patch32_384": _row(_VIT, _BASE, img_size=384, patch_size=32),

@@ -11,8 +11,21 @@ import paddle
 
 from paddle_fused_vit.random_weights import random_arrays
 
-SMALL = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_heads": 3, "class_num": 10, "qkv_bias": True}
-CAE_OPTIONS = {"enable_linear_eval": False, "model_key": "model|module|state_dict", "model_ema": None, "init_values": 0.1}
+SMALL = {
+    "img_size": 32,
+    "patch_size": 8,
+    "embed_dim": 48,
+    "depth": 2,
+    "num_heads": 3,
+    "class_num": 10,
+    "qkv_bias": True,
+}
+CAE_OPTIONS = {
+    "enable_linear_eval": False,
+    "model_key": "model|module|state_dict",
+    "model_ema": None,
+    "init_values": 0.1,
+}
 
 
 def zoo_module(name):
@@ -59,6 +72,8 @@ def assert_same(actual, expected, rtol=5e-3, atol=1e-3):
 
 
 def python(code, *arguments, check=True, **environment):
-    result = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], env=os.environ | environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], env=os.environ | environment, capture_output=True, text=True
+    )
     assert not check or result.returncode == 0, result.stderr
     return result

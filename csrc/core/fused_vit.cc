@@ -138,7 +138,8 @@ const char* fv_cuda_absence(void) { return cuda::absence(); }
 fv_status fv_require_cuda(int major) {
   return guarded([&] {
     if (cuda::version() / 1000 == major) return;
-    refuse("Paddle was built with CUDA ", major, ", but paddle_fused_vit with CUDA ", cuda::version() / 1000, ". Put nvcc ", major, " on the PATH. ", cuda::kRebuildAdvice);
+    refuse("Paddle was built with CUDA ", major, ", but paddle_fused_vit with CUDA ",
+           cuda::version() / 1000, ". Put nvcc ", major, " on the PATH. ", cuda::kRebuildAdvice);
   });
 }
 

@@ -18,7 +18,8 @@ Activation take_activation(Description& description) {
 
 // Sets pass.images: as few passes as the backend's budget allows, all of about one size.
 Model::Batch Model::divide(const fv_call& call) const {
-  if (call.threads < 1 || call.threads > 1024) refuse("threads must be 1 to 1024, but is ", call.threads, ".");
+  if (call.threads < 1 || call.threads > 1024)
+    refuse("threads must be 1 to 1024, but is ", call.threads, ".");
   Batch batch = check(call);
   batch.pass.threads = call.threads;
   batch.pass.stream = call.stream;

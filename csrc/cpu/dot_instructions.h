@@ -60,8 +60,9 @@ FUSED_VIT_INLINE void dot_bytes(Vec& sums, Vec left, Vec right) {
 }
 
 FUSED_VIT_INLINE void store_low_bytes(uint8_t* to, Bits x) {
- const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xffff, bit_cast<__m512i>(x));
- std::memcpy(to, &bytes, sizeof bytes); }
+  const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xffff, bit_cast<__m512i>(x));
+  std::memcpy(to, &bytes, sizeof bytes);
+}
 
 using Halves = uint16_t __attribute__((vector_size(32)));
 

@@ -16,7 +16,9 @@ struct Int16Format : RegisterTile<int16_t, FmaShape::kTileRows, FmaShape::kTileV
   static constexpr int kGroup = 32, kWeightBits = 8, kZeroPoint = 0;
   static constexpr bool kInteger = true, kWidensWeights = true;
 
-  static float largest_code(int depth) { return WideActivations ? std::min(32767, INT32_MAX / 128 / depth) : 127; }
+  static float largest_code(int depth) {
+    return WideActivations ? std::min(32767, INT32_MAX / 128 / depth) : 127;
+  }
   FmaEngine for_attention() const { return {}; }
 
   static FUSED_VIT_INLINE void dot(Vec& sums, Vec left, Vec right) {

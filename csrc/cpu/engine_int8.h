@@ -17,7 +17,9 @@ struct Int8Format : Shape {
 
   static FUSED_VIT_INLINE void dot(Vec& sums, Vec left, Vec right) { dot_bytes(sums, left, right); }
 
-  FUSED_VIT_INLINE void store_left(uint8_t* at, Vec v) const { store_low_bytes(at, round_to_low_bits(v, kZeroPoint)); }
+  FUSED_VIT_INLINE void store_left(uint8_t* at, Vec v) const {
+    store_low_bytes(at, round_to_low_bits(v, kZeroPoint));
+  }
 };
 
 template <class AttentionEngine>

@@ -15,7 +15,8 @@ constexpr int kCacheLine = 64;
 struct EngineDefaults {
   static constexpr int kPlanes = 1;
   static constexpr int kWeightBits = 0;  // if quantised; then both operands are rotated
-  static constexpr bool kInteger = false, kWidensWeights = false, kPaired = false, kRunsBesideVectors = false;
+  static constexpr bool kInteger = false, kWidensWeights = false, kPaired = false,
+                        kRunsBesideVectors = false;
   struct Session {};  // held while multiplying
 };
 

@@ -17,7 +17,9 @@ struct RegisterTile : EngineDefaults {
 
   template <int Rows>
   static FUSED_VIT_INLINE void store_sums(const Tile<Element>& tile, Vec (&sums)[Rows][TileVecs]) {
-    using Sums = std::conditional_t<std::is_same_v<Element, uint8_t> || std::is_same_v<Element, int16_t>, Bits, Vec>;
+    using Sums =
+        std::conditional_t<std::is_same_v<Element, uint8_t> || std::is_same_v<Element, int16_t>,
+                           Bits, Vec>;
     float* const out = tile.sums;
     const int stride = tile.sums_stride;
     const auto at = [&](int i) { return out + i / TileVecs * stride + i % TileVecs * kLanes; };

@@ -35,7 +35,9 @@ FUSED_VIT_INLINE Vec splat_word(const void* from) {
 }
 
 // Adding 1.5 * 2^23 rounds to the nearest integer, and leaves that in the low bits.
-FUSED_VIT_INLINE Bits round_to_low_bits(Vec v, float offset = 0) { return bit_cast<Bits>(v + (0x1.8p23f + offset)); }
+FUSED_VIT_INLINE Bits round_to_low_bits(Vec v, float offset = 0) {
+  return bit_cast<Bits>(v + (0x1.8p23f + offset));
+}
 
 FUSED_VIT_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 

@@ -5,7 +5,8 @@ namespace fused_vit::cuda {
 namespace {
 
 [[noreturn]] void refuse_absent() {
-  refuse("The tensors are on a GPU, but paddle_fused_vit was built without CUDA, because ", absence(), ". ", kRebuildAdvice);
+  refuse("The tensors are on a GPU, but paddle_fused_vit was built without CUDA, because ",
+         absence(), ". ", kRebuildAdvice);
 }
 
 }  // namespace
@@ -18,6 +19,8 @@ std::unique_ptr<Backend> make_backend(Precision, fv_dtype, int, const std::strin
   refuse_absent();
 }
 std::vector<char> download(const fv_tensor&, fv_place) { refuse_absent(); }
-std::unique_ptr<Watch> make_watch(const std::vector<const uint32_t*>&, fv_place) { refuse_absent(); }
+std::unique_ptr<Watch> make_watch(const std::vector<const uint32_t*>&, fv_place) {
+  refuse_absent();
+}
 
 }  // namespace fused_vit::cuda

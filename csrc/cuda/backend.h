@@ -15,7 +15,8 @@ int version();
 const char* absence();
 
 constexpr const char* kRebuildAdvice =
-    "Rebuild it from its source folder: FUSED_VIT_CUDA=1 pip install --no-build-isolation --force-reinstall --no-deps .";
+    "Rebuild it from its source folder: FUSED_VIT_CUDA=1 pip install --no-build-isolation "
+    "--force-reinstall --no-deps .";
 
 struct Choice {
   Precision precision;  // never kAuto

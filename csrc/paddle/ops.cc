@@ -46,7 +46,9 @@ phi::DenseTensor& dense(const Tensor& tensor) {
 fv_place place_of(const phi::Place& place) {
   if (place.GetType() == phi::AllocationType::CPU) return {FV_CPU, nullptr};
   if (place.GetType() != phi::AllocationType::GPU) {
-    PADDLE_THROW(common::errors::InvalidArgument("The fused ops run on CPUs and NVIDIA GPUs, but the weights are on %s.", place.DebugString()));
+    PADDLE_THROW(common::errors::InvalidArgument(
+        "The fused ops run on CPUs and NVIDIA GPUs, but the weights are on %s.",
+        place.DebugString()));
   }
 #if defined(PADDLE_WITH_CUDA)
   check(fv_require_cuda(FUSED_VIT_PADDLE_CUDA_MAJOR));
@@ -67,8 +69,9 @@ fv_tensor view_of(const Tensor& tensor, const char* role, const phi::Place& plac
     PADDLE_THROW(common::errors::InvalidArgument("%s has no values yet.", role));
   }
   if (tensor.place() != place) {
-    PADDLE_THROW(common::errors::InvalidArgument("%s is on %s, but the model is on %s. Move one of them with to().", role,
-                                                 tensor.place().DebugString(), place.DebugString()));
+    PADDLE_THROW(common::errors::InvalidArgument(
+        "%s is on %s, but the model is on %s. Move one of them with to().", role,
+        tensor.place().DebugString(), place.DebugString()));
   }
   view.data = tensor.data();
   return view;
@@ -78,7 +81,8 @@ Packed pack(const std::string& description, const std::vector<Weight>& weights, 
   std::vector<fv_tensor> views;
   for (const Weight& weight : weights) views.push_back(weight.view);
   fv_model* model;
-  check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()), place, &model));
+  check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()), place,
+                        &model));
   Packed packed{{model, fv_model_destroy}, nullptr};
   if (place.device == FV_CPU) return packed;
   const std::vector<const uint32_t*> words = sampled_words(weights);
@@ -88,16 +92,20 @@ Packed pack(const std::string& description, const std::vector<Weight>& weights, 
   return packed;
 }
 
-Packed find_packed(const std::string& description, const std::vector<Tensor>& tensors, fv_place place) {
+Packed find_packed(const std::string& description, const std::vector<Tensor>& tensors,
+                   fv_place place) {
   const Packed pinned = PackCache::instance().find_pinned(description);
   if (pinned.model) return pinned;
   std::vector<Weight> weights;
   weights.reserve(tensors.size());
   for (const Tensor& tensor : tensors) {
-    weights.push_back({view_of(tensor, "A weight", tensors.front().place()), tensor.numel() * phi::SizeOf(tensor.dtype()),
-                       dense(tensor).InplaceVersionCounter().CurrentVersion(), dense(tensor).Holder()});
+    weights.push_back({view_of(tensor, "A weight", tensors.front().place()),
+                       tensor.numel() * phi::SizeOf(tensor.dtype()),
+                       dense(tensor).InplaceVersionCounter().CurrentVersion(),
+                       dense(tensor).Holder()});
   }
-  return PackCache::instance().find(description, weights, place.device == FV_CPU, [&] { return pack(description, weights, place); });
+  return PackCache::instance().find(description, weights, place.device == FV_CPU,
+                                    [&] { return pack(description, weights, place); });
 }
 
 Tensor run(const std::string& description, const std::vector<Tensor>& weights, const Tensor& x,
@@ -107,8 +115,12 @@ Tensor run(const std::string& description, const std::vector<Tensor>& weights, c
   }
   const phi::Place place = weights.front().place();
   const fv_place where = place_of(place);
-  const fv_call call{view_of(x, "The input", place), positions ? view_of(*positions, "pos_embed", place) : fv_tensor{},
-                     readout, fv_num_threads(), where.stream, nullptr};
+  const fv_call call{view_of(x, "The input", place),
+                     positions ? view_of(*positions, "pos_embed", place) : fv_tensor{},
+                     readout,
+                     fv_num_threads(),
+                     where.stream,
+                     nullptr};
   const auto [model, watch] = find_packed(description, weights, where);
   fv_plan plan;
   check(fv_model_plan(model.get(), &call, &plan));
@@ -131,7 +143,8 @@ Tensor run(const std::string& description, const std::vector<Tensor>& weights, c
 
 // `readout` is fv_readout's three numbers. `out_shape` is the output's shape after the batch,
 // which a static graph needs before any model is packed.
-std::vector<Tensor> encoder(const Tensor& x, const Tensor& /*trainable*/, const std::vector<Tensor>& weights,
+std::vector<Tensor> encoder(const Tensor& x, const Tensor& /*trainable*/,
+                            const std::vector<Tensor>& weights,
                             const paddle::optional<Tensor>& positions,
                             const std::string& description, const std::vector<int>& readout,
                             const std::vector<int>& /*out_shape*/) {
@@ -154,19 +167,22 @@ std::vector<DataType> encoder_dtype(const DataType&, const DataType&, const std:
   return {DataType::FLOAT32};
 }
 
-std::vector<Tensor> stage(const Tensor& x, const Tensor& /*trainable*/, const std::vector<Tensor>& weights,
-                          const std::string& description) {
+std::vector<Tensor> stage(const Tensor& x, const Tensor& /*trainable*/,
+                          const std::vector<Tensor>& weights, const std::string& description) {
   return {run(description, weights, x, nullptr, {})};
 }
 
-std::vector<Shape> stage_shape(const Shape& x, const Shape&, const std::vector<Shape>&) { return {x}; }
+std::vector<Shape> stage_shape(const Shape& x, const Shape&, const std::vector<Shape>&) {
+  return {x};
+}
 
 std::vector<DataType> stage_dtype(const DataType&, const DataType&, const std::vector<DataType>&) {
   return {DataType::FLOAT32};
 }
 
 // Without a gradient op, Paddle would drop gradients silently. A static graph can't have one for a
-// list of tensors, so each op also takes Trainable: any one input that wants a gradient, if any does.
+// list of tensors, so each op also takes Trainable: any one input that wants a gradient, if any
+// does.
 std::vector<Tensor> refuse_gradient(const Tensor&, const Tensor&) {
   PADDLE_THROW(common::errors::Unimplemented(
       "The fused ViT is for inference and has no gradient. Train the stock model and fuse it "
@@ -180,7 +196,9 @@ extern "C" void fused_vit_forget(uintptr_t address) {
   fused_vit::PackCache::instance().forget(address);
 }
 
-extern "C" void fused_vit_pin(uintptr_t address, const char* name) { fused_vit::PackCache::instance().pin(address, name); }
+extern "C" void fused_vit_pin(uintptr_t address, const char* name) {
+  fused_vit::PackCache::instance().pin(address, name);
+}
 
 extern "C" void fused_vit_unpin(const char* name) { fused_vit::PackCache::instance().unpin(name); }
 

@@ -38,7 +38,8 @@ inline std::vector<const uint32_t*> sampled_words(const std::vector<Weight>& wei
   addresses.reserve(kSamples * weights.size());
   for (const Weight& weight : weights) {
     const size_t skipped = -reinterpret_cast<uintptr_t>(weight.view.data) % sizeof(uint32_t);
-    const auto* first = reinterpret_cast<const uint32_t*>(static_cast<const char*>(weight.view.data) + skipped);
+    const auto* first =
+        reinterpret_cast<const uint32_t*>(static_cast<const char*>(weight.view.data) + skipped);
     const size_t words = (weight.bytes - std::min(skipped, weight.bytes)) / sizeof(uint32_t);
     for (size_t i = 0; i < std::min(words, kSamples); ++i) {
       addresses.push_back(first + (words <= kSamples ? i : i * (words - 1) / (kSamples - 1)));
@@ -61,7 +62,8 @@ class PackCache {
 
   // pack() is called if there is no current entry.
   template <class Pack>
-  Packed find(const std::string& description, const std::vector<Weight>& weights, bool on_host, Pack pack) {
+  Packed find(const std::string& description, const std::vector<Weight>& weights, bool on_host,
+              Pack pack) {
     const uint64_t stamp = stamp_of(weights, on_host);
     std::lock_guard<std::mutex> lock(mutex_);
     for (auto entry = entries_.begin(); entry != entries_.end();) {
@@ -113,7 +115,8 @@ class PackCache {
 
     bool is_void() const {
       return (packed.watch && fv_watch_tripped(packed.watch.get())) ||
-             std::any_of(weights.begin(), weights.end(), [](const Weight& weight) { return weight.memory.expired(); });
+             std::any_of(weights.begin(), weights.end(),
+                         [](const Weight& weight) { return weight.memory.expired(); });
     }
 
     bool holds(uintptr_t address) const {
@@ -123,14 +126,17 @@ class PackCache {
     }
 
     bool has_addresses_of(const std::vector<Weight>& others) const {
-      return std::equal(weights.begin(), weights.end(), others.begin(), others.end(),
-                        [](const Weight& a, const Weight& b) { return a.view.data == b.view.data; });
+      return std::equal(
+          weights.begin(), weights.end(), others.begin(), others.end(),
+          [](const Weight& a, const Weight& b) { return a.view.data == b.view.data; });
     }
   };
 
   static uint64_t stamp_of(const std::vector<Weight>& weights, bool on_host) {
     uint64_t stamp = 0;
-    const auto mix = [&](uint64_t word) { stamp = ((stamp ^ word) + (stamp >> 29)) * 0x9e3779b97f4a7c15; };
+    const auto mix = [&](uint64_t word) {
+      stamp = ((stamp ^ word) + (stamp >> 29)) * 0x9e3779b97f4a7c15;
+    };
     for (const Weight& weight : weights) {
       mix(weight.version);
       mix(weight.view.dtype);

@@ -40,7 +40,8 @@ fv_tensor view(const RawTensor& raw) {
 }
 
 fv_call make_call(const RawTensor& input, const std::optional<RawTensor>& positions,
-                  std::tuple<int, int, bool> readout, uintptr_t stream, uintptr_t stage_seconds, int threads) {
+                  std::tuple<int, int, bool> readout, uintptr_t stream, uintptr_t stage_seconds,
+                  int threads) {
   const auto [first, count, mean] = readout;
   return {view(input),
           positions ? view(*positions) : fv_tensor{},

@@ -16,7 +16,15 @@ from .engines import STOCK, Engine
 from .worker import Worker
 
 # Relative L2, for any weights and input: over this an answer is wrong, not just rounded.
-_SANE = {"fp32": 1e-4, "bf16x3": 5e-4, "fp16": 2e-2, "bf16": 0.1, "int8": 0.25, "weight_only_int8": 0.25, "weight_only_int4": 0.7}
+_SANE = {
+    "fp32": 1e-4,
+    "bf16x3": 5e-4,
+    "fp16": 2e-2,
+    "bf16": 0.1,
+    "int8": 0.25,
+    "weight_only_int8": 0.25,
+    "weight_only_int4": 0.7,
+}
 _TURN_SECONDS = 0.7
 
 

@@ -30,6 +30,11 @@ def profile(case: Case, vit: ViT, precision: str, seconds: float = 2) -> list[di
         encoder(images, vit.spec.output_readout, case.threads, runs[-1])
     flops, medians = stage_flops(vit.spec), np.median(runs, 0).tolist()
     return [
-        {"stage": stage, "ms": 1e3 * spent, "share": spent / sum(medians), "gflops": case.batch * flops[stage] / spent / 1e9}
+        {
+            "stage": stage,
+            "ms": 1e3 * spent,
+            "share": spent / sum(medians),
+            "gflops": case.batch * flops[stage] / spent / 1e9,
+        }
         for stage, spent in zip(STAGES, medians, strict=True)
     ]

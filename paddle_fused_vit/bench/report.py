@@ -20,7 +20,9 @@ from .profile import stage_flops
 
 def machine() -> dict[str, Any]:
     facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M))
-    name = "{model name} (family {cpu family}, model {model})".format(**facts) if len(facts) == 3 else platform.machine()
+    name = (
+        "{model name} (family {cpu family}, model {model})".format(**facts) if len(facts) == 3 else platform.machine()
+    )
     return {"processor": name} | {key: value for key, value in info().items() if key != "no_cuda_because"}
 
 
@@ -32,10 +34,15 @@ def rows(case: Case, spec: ViTSpec, results: Sequence[Result]) -> list[dict[str,
         record = {key: value for key, value in asdict(result).items() if key != "seconds" and value not in (None, "")}
         if result.seconds:
             record |= {"best_ms": result.best_ms, "median_ms": result.median_ms, "runs": len(result.seconds)}
-            record |= {"images_per_s": 1e3 * case.batch / result.median_ms, "speedup": baseline.median_ms / result.median_ms}
+            record |= {
+                "images_per_s": 1e3 * case.batch / result.median_ms,
+                "speedup": baseline.median_ms / result.median_ms,
+            }
         if result.ceiling_gflops:
             record["share_of_ceiling"] = flops / result.median_ms / 1e6 / (result.ceiling_gflops * case.threads)
-        records.append({key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in record.items()})
+        records.append(
+            {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in record.items()}
+        )
     return records
 
 
@@ -73,5 +80,10 @@ def show(console: Console, records: Sequence[dict[str, Any]]) -> None:
 def show_profile(console: Console, precision: str, stages: Sequence[dict[str, Any]]) -> None:
     table = Table(f"stage ({precision})", "ms", "share", "GFLOP/s", box=box.SIMPLE_HEAD, pad_edge=False)
     for stage in stages:
-        table.add_row(stage["stage"], f"{stage['ms']:.2f}", f"{stage['share']:.1%}", f"{stage['gflops']:.0f}" if stage["gflops"] else "")
+        table.add_row(
+            stage["stage"],
+            f"{stage['ms']:.2f}",
+            f"{stage['share']:.1%}",
+            f"{stage['gflops']:.0f}" if stage["gflops"] else "",
+        )
     console.print(table)

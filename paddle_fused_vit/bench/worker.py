@@ -1,6 +1,5 @@
 """One engine in a process of its own, which is stopped between its turns so that no idle thread spins."""
 
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -15,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ..runtime import release_free_memory
 from ..spec import Array, ViT
 from .case import Case, UnavailableError
 from .engines import Engine
@@ -32,7 +32,7 @@ class _Served:
         result = np.array(self.running.run(self.images), np.float32)
         # Memory is counted from here: what loading left behind is not the engine's need.
         gc.collect()
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        release_free_memory()
         Path("/proc/self/clear_refs").write_text("5")
         return result, self.running.precision, self.running.kernel
 

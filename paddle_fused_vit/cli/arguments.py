@@ -72,7 +72,9 @@ def make_parser() -> ArgumentParser:
     bench.add_argument("--model", help="a PaddleClas name; default: what fits --weights, or ViT_base_patch16_224")
     bench.add_argument("--weights", help="a .pdparams file, or a hub id or folder; default: random")
     bench.add_argument("--batch", type=positive, nargs="+", default=[1])
-    bench.add_argument("--precision", choices=PRECISIONS, nargs="+", help="default: auto, bf16, int8; with --images, all")
+    bench.add_argument(
+        "--precision", choices=PRECISIONS, nargs="+", help="default: auto, bf16, int8; with --images, all"
+    )
     bench.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
     bench.add_argument("--threads", type=positive, help="for every engine; default: all cores")
     bench.add_argument("--rounds", type=positive, default=5, help="turns for each engine")

@@ -24,11 +24,26 @@ def bench(arguments: Namespace, peers: Sequence[engines.Engine] = ()) -> None:
     precisions = arguments.precision or (PRECISIONS[1:] if arguments.images else ("auto", "bf16", "int8"))
     precisions = list(dict.fromkeys(["fp32"] * bool(arguments.images) + list(precisions)))
     interfaces = ("eager", "static") if arguments.static else ("eager",)
-    contenders = [engines.STOCK, *peers, *(engines.fused(precision, way) for precision in precisions for way in interfaces)]
-    case = Case(arguments.model, arguments.weights, 1, arguments.threads or core.num_threads(), arguments.device, images=arguments.images)
+    contenders = [
+        engines.STOCK,
+        *peers,
+        *(engines.fused(precision, way) for precision in precisions for way in interfaces),
+    ]
+    case = Case(
+        arguments.model,
+        arguments.weights,
+        1,
+        arguments.threads or core.num_threads(),
+        arguments.device,
+        images=arguments.images,
+    )
     vit, out = case.vit(), console(stderr=arguments.json == "-")
     case.inputs(vit)
-    document: dict[str, Any] = {"command": shlex.join([Path(sys.executable).name, *sys.orig_argv[1:]]), "machine": report.machine(), "cases": []}
+    document: dict[str, Any] = {
+        "command": shlex.join([Path(sys.executable).name, *sys.orig_argv[1:]]),
+        "machine": report.machine(),
+        "cases": [],
+    }
     title = arguments.weights or f"{arguments.model or DEFAULT_MODEL} with RANDOM weights"
     for batch in arguments.batch:
         case = replace(case, batch=batch)
@@ -36,7 +51,9 @@ def bench(arguments: Namespace, peers: Sequence[engines.Engine] = ()) -> None:
         out.print(f"{title}, batch {batch}, on {where}")
         with progress() as bar:
             task = bar.add_task("", total=count_steps(case, contenders, arguments.rounds))
-            results = measure(case, vit, contenders, arguments.rounds, lambda what: bar.update(task, description=what, advance=1))  # noqa: B023
+            results = measure(
+                case, vit, contenders, arguments.rounds, lambda what: bar.update(task, description=what, advance=1)
+            )  # noqa: B023
         record = asdict(case) | {"results": report.rows(case, vit.spec, results)}
         report.show(out, record["results"])
         if arguments.profile:

@@ -50,7 +50,11 @@ def inspect(arguments: Namespace) -> None:
     for op in ops:
         spent = [f"{times[op]:.2f}"] if op in times else []
         table.add_row(printable(op), *(str(column.get(op, "")) for column in columns.values()), *spent)
-    table.add_row("all", *(str(sum(column.values())) for column in columns.values()), *[f"{sum(times.values()):.2f}"] * bool(times))
+    table.add_row(
+        "all",
+        *(str(sum(column.values())) for column in columns.values()),
+        *[f"{sum(times.values()):.2f}"] * bool(times),
+    )
     out.print(table)
 
 

@@ -30,11 +30,15 @@ def _output_kind(arguments: Namespace, default: str, suffixes: tuple[str, ...]) 
 
 
 def _open_predictor(arguments: Namespace) -> Predictor:
-    overrides = {key: getattr(arguments, key) for key in ("resize", "mean", "std", "interpolation") if getattr(arguments, key)}
+    overrides = {
+        key: getattr(arguments, key) for key in ("resize", "mean", "std", "interpolation") if getattr(arguments, key)
+    }
     if arguments.backend:
         overrides["antialias"] = arguments.backend == "pil"
     keys = ("arch", "precision", "provider", "labels", "img_size", "prefix", "batch_size", "threads")
-    return Predictor(arguments.source, preprocessing=overrides or None, **{key: getattr(arguments, key, None) for key in keys})
+    return Predictor(
+        arguments.source, preprocessing=overrides or None, **{key: getattr(arguments, key, None) for key in keys}
+    )
 
 
 def _run(arguments: Namespace, kind: str, results: Callable[[Predictor, list[str], Any], Iterator[Record]]) -> int:

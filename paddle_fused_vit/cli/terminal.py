@@ -25,4 +25,11 @@ def progress(rate: bool = False) -> Progress:
     errors = console(stderr=True)
     columns = [TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), *[_Rate()] * rate]
     hidden = not errors.is_terminal
-    return Progress(*columns, TimeRemainingColumn(), console=errors, transient=True, disable=hidden, redirect_stdout=console().is_terminal)
+    return Progress(
+        *columns,
+        TimeRemainingColumn(),
+        console=errors,
+        transient=True,
+        disable=hidden,
+        redirect_stdout=console().is_terminal,
+    )

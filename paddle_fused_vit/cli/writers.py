@@ -65,7 +65,9 @@ def _npz(path: Path) -> Iterator[Callable[[Record], None]]:
             if names:
                 spool.flush()
                 with path.open("wb") as file:
-                    np.savez(file, filenames=names, vectors=np.memmap(spool, np.float32, "r", shape=(len(names), width)))
+                    np.savez(
+                        file, filenames=names, vectors=np.memmap(spool, np.float32, "r", shape=(len(names), width))
+                    )
 
 
 @contextmanager

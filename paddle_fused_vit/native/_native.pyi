@@ -4,7 +4,15 @@ from typing import TypeAlias
 _Tensor: TypeAlias = tuple[int, str, Sequence[int]]  # address, dtype, shape
 
 class Call:
-    def __init__(self, input: _Tensor, positions: _Tensor | None, readout: tuple[int, int, bool], stream: int = 0, stage_seconds: int = 0, threads: int = 0) -> None: ...
+    def __init__(
+        self,
+        input: _Tensor,
+        positions: _Tensor | None,
+        readout: tuple[int, int, bool],
+        stream: int = 0,
+        stage_seconds: int = 0,
+        threads: int = 0,
+    ) -> None: ...
 
 class Model:
     def __init__(self, description: str, weights: Sequence[_Tensor], device: int = -1) -> None: ...

@@ -32,11 +32,15 @@ class Encoder:
         self._positions = np.array(vit.weights["pos_embed"], order="C") if vit.spec.pos_embed else None
         self._workspaces = threading.local()  # kept, since fresh pages cost a fault each
 
-    def __call__(self, images: Array, readout: Readout, threads: int | None = None, stage_seconds: Array | None = None) -> Array:
+    def __call__(
+        self, images: Array, readout: Readout, threads: int | None = None, stage_seconds: Array | None = None
+    ) -> Array:
         """What reference.read gives. Adds the time of each of STAGES to float64 `stage_seconds`."""
         images = np.ascontiguousarray(images)
         positions = None if self._positions is None else raw(self._positions)
-        call = core.Call(raw(images), positions, readout, 0, 0 if stage_seconds is None else stage_seconds.ctypes.data, threads or 0)
+        call = core.Call(
+            raw(images), positions, readout, 0, 0 if stage_seconds is None else stage_seconds.ctypes.data, threads or 0
+        )
         shape, workspace_bytes = self._model.plan(call)
         if len(getattr(self._workspaces, "memory", ())) < workspace_bytes:
             self._workspaces.memory = np.empty(workspace_bytes, np.uint8)

@@ -44,7 +44,9 @@ def cuda_flags(major: str) -> list[str]:
     nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     include = Path(os.environ.get("CUDA_HOME") or Path(nvcc).resolve().parents[1]) / "include"
     if not (include / "cuda_runtime.h").exists():
-        raise RuntimeError(f"The fused ops need CUDA's headers, but {include} lacks them. Point CUDA_HOME at the toolkit.")
+        raise RuntimeError(
+            f"The fused ops need CUDA's headers, but {include} lacks them. Point CUDA_HOME at the toolkit."
+        )
     return ["-DPADDLE_WITH_CUDA", f"-DFUSED_VIT_PADDLE_CUDA_MAJOR={major}", f"-I{include}", f"-I{include / 'cccl'}"]
 
 
@@ -54,7 +56,14 @@ def _flags() -> list[str]:
 
 
 def library_path() -> Path:
-    build = (paddle.__version__, paddle.version.commit, paddle.version.cuda(), native.core.cuda_version(), platform.machine(), _FLAGS)
+    build = (
+        paddle.__version__,
+        paddle.version.commit,
+        paddle.version.cuda(),
+        native.core.cuda_version(),
+        platform.machine(),
+        _FLAGS,
+    )
     key = hashlib.sha256(repr(build).encode())
     for source in sorted(_SOURCES.rglob("*.*")):  # includes the core's interface
         key.update(source.read_bytes())

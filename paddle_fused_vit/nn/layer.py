@@ -12,6 +12,7 @@ from .. import zoo
 from ..description import describe_encoder, is_quantized, packed_names, pop_precision
 from ..native import core
 from ..resample import resize_matrix
+from ..runtime import release_free_memory
 from ..spec import ALL_TOKENS, Readout, Step, ViTSpec
 from . import custom_ops, glue, heads, parameters, watch
 from .custom_ops import cast
@@ -154,6 +155,7 @@ class FusedVisionTransformer(nn.Layer):
         self._sub_layers.pop("_stored", None)
         for tensor in self._weights():
             watch.drop(tensor)
+        release_free_memory()
 
     def _require_weights(self) -> None:
         if self._pin:

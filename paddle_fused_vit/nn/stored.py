@@ -12,7 +12,9 @@ from . import watch
 
 
 def _quantized(weight: Tensor, precision: str) -> list[Tensor]:
-    return [paddle.to_tensor(array, place=weight.place) for array in quantize(weight.astype("float32").numpy(), precision)]
+    return [
+        paddle.to_tensor(array, place=weight.place) for array in quantize(weight.astype("float32").numpy(), precision)
+    ]
 
 
 def _refresh(stored: list[Tensor], precision: str, weight: Tensor) -> None:

@@ -57,7 +57,13 @@ def histogram(model: onnx.ModelProto) -> Counter[str]:
 def parameters(model: onnx.ModelProto) -> tuple[int, int]:
     """Their count and bytes, in initialisers and Constant nodes."""
     tensors = [*model.graph.initializer]
-    tensors += [field.t for node in model.graph.node if node.op_type == "Constant" for field in node.attribute if field.name == "value"]
+    tensors += [
+        field.t
+        for node in model.graph.node
+        if node.op_type == "Constant"
+        for field in node.attribute
+        if field.name == "value"
+    ]
     sizes = [(math.prod(tensor.dims), _dtype(tensor.data_type).itemsize) for tensor in tensors]
     return sum(count for count, _ in sizes), sum(count * size for count, size in sizes)
 
@@ -168,6 +174,8 @@ def compare(path: Path, batch: int, seconds: float = 2) -> Iterator[Trial]:
             _run(session, feeds)
             marks.append(time.perf_counter())
         on_cpu = on_cpu or results
-        numeric = [name for name, array in on_cpu.items() if isinstance(array, np.ndarray) and array.dtype.kind in "fiu"]
+        numeric = [
+            name for name, array in on_cpu.items() if isinstance(array, np.ndarray) and array.dtype.kind in "fiu"
+        ]
         worst = max((relative_error(results[name], on_cpu[name]) for name in numeric), default=math.nan)
         yield Trial(provider, None, (marks[0] - began) * 1e3, statistics.median(np.diff(marks)) * 1e3, worst)

@@ -54,7 +54,9 @@ def export_onnx(
     graph = GRAPHS[target](vit, precision, batch_size)
     model = graph.build({name: array.shape[1:] for name, array in expected.items()})
     kind = "classifier" if vit.spec.classifies else "features"
-    onnx.helper.set_model_props(model, Metadata(kind, precision, vit.spec.preprocessing, vit.spec.labels).to_properties())
+    onnx.helper.set_model_props(
+        model, Metadata(kind, precision, vit.spec.preprocessing, vit.spec.labels).to_properties()
+    )
     external = graph.op.constant_bytes > _PROTOBUF_LIMIT
     if external and target == "minimal":
         raise ValueError("This model is over 2 GB, and the minimal target has no external data.")
@@ -114,7 +116,11 @@ def _reference_outputs(vit: ViT, images: Array, names: tuple[str, ...]) -> dict[
     output = reference.output(*vit, tokens)
     arrays = {"tokens": tokens, "features": output}
     if vit.spec.classifies:
-        arrays |= {"logits": output, "probabilities": reference.softmax(output), "features": reference.features(*vit, tokens)}
+        arrays |= {
+            "logits": output,
+            "probabilities": reference.softmax(output),
+            "features": reference.features(*vit, tokens),
+        }
     return {name: arrays[name] for name in names}
 
 

@@ -53,7 +53,13 @@ class StandardGraph:
     def embed(self, images: str) -> str:
         spec, op, weights = self.spec, self.op, self.weights
         op.scope = "patch_embed"
-        x = op("Conv", images, weights["patch_embed.proj.weight"], kernel_shape=[spec.patch_size] * 2, strides=[spec.patch_size] * 2)
+        x = op(
+            "Conv",
+            images,
+            weights["patch_embed.proj.weight"],
+            kernel_shape=[spec.patch_size] * 2,
+            strides=[spec.patch_size] * 2,
+        )
         x = op("Transpose", op("Reshape", x, [-1, spec.embed_dim, spec.grid[0] * spec.grid[1]]), perm=[0, 2, 1])
         # What the reference makes of a black image is all that is added: bias, prefix and positions.
         black = np.zeros((1, spec.in_chans, *spec.img_size), np.float32)
@@ -80,11 +86,18 @@ class StandardGraph:
         self.op.scope = f"{name}.attn"
         x, normed = self.add_and_norm(f"{name}.norm1", x, branch)
         mixed = self.attention(f"{name}.attn", linear.from_stream(normed), kept)
-        branch = linear.to_stream(mixed, weights[f"{name}.attn.proj.weight"], weights[f"{name}.attn.proj.bias"], weights.get(f"{name}.gamma_1"))
+        branch = linear.to_stream(
+            mixed,
+            weights[f"{name}.attn.proj.weight"],
+            weights[f"{name}.attn.proj.bias"],
+            weights.get(f"{name}.gamma_1"),
+        )
         self.op.scope = f"{name}.mlp"
         x, normed = self.add_and_norm(f"{name}.norm2", self.first_tokens(x, kept), branch)
         hidden = self.activated(linear.from_stream(normed), *self.affine(f"{name}.mlp.fc1"))
-        return x, linear.to_stream(hidden, weights[f"{name}.mlp.fc2.weight"], weights[f"{name}.mlp.fc2.bias"], weights.get(f"{name}.gamma_2"))
+        return x, linear.to_stream(
+            hidden, weights[f"{name}.mlp.fc2.weight"], weights[f"{name}.mlp.fc2.bias"], weights.get(f"{name}.gamma_2")
+        )
 
     def first_tokens(self, x: str, count: int) -> str:
         spec, op = self.spec, self.op
@@ -99,7 +112,9 @@ class StandardGraph:
         columns = slice(parts.start * dim, parts.stop * dim)
         scale = np.repeat(np.float32([self.spec.scale, 1, 1]), dim)[columns]
         bias = reference.qkv_bias(self.weights, name)
-        return self.linear(x, self.weights[f"{name}.qkv.weight"][:, columns] * scale, None if bias is None else bias[columns] * scale)
+        return self.linear(
+            x, self.weights[f"{name}.qkv.weight"][:, columns] * scale, None if bias is None else bias[columns] * scale
+        )
 
     def score_bias(self, name: str, queries: int) -> Array | None:
         bias = reference.score_bias(self.weights, name)
@@ -148,7 +163,8 @@ class StandardGraph:
         x, shape = self.steps(spec.pool, x, shape)
         if spec.distilled:
             (first, _), (second, shape) = (
-                self.steps(steps, op("Gather", x, np.int64(token), axis=1), shape[1:]) for token, steps in enumerate((spec.head, spec.head_dist))
+                self.steps(steps, op("Gather", x, np.int64(token), axis=1), shape[1:])
+                for token, steps in enumerate((spec.head, spec.head_dist))
             )
             x = op("Mul", op("Add", first, second), np.float32(0.5))
         else:
@@ -190,7 +206,9 @@ class OnnxRuntimeGraph(StandardGraph):
         if branch is None:
             return super().add_and_norm(name, x, branch)
         inputs = [x, branch, *self.affine(name)]
-        normed, _, _, total = self.op.many("SkipLayerNormalization", inputs, 4, domain=MICROSOFT, epsilon=float(self.spec.epsilon))
+        normed, _, _, total = self.op.many(
+            "SkipLayerNormalization", inputs, 4, domain=MICROSOFT, epsilon=float(self.spec.epsilon)
+        )
         self.op.model.graph.node[-1].output[1:3] = ["", ""]  # the mean and deviation, for training
         return total, normed
 

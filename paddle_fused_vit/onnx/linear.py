@@ -29,7 +29,9 @@ class FloatLinear:
         return x if self.dtype == np.float32 else self.op("Cast", x, to=TensorProto.FLOAT16)
 
     def __call__(self, x: str, weight: Array, bias: Array | None) -> str:
-        return self.op("Gemm", x, *(array.astype(self.dtype, copy=False) for array in (weight, bias) if array is not None))
+        return self.op(
+            "Gemm", x, *(array.astype(self.dtype, copy=False) for array in (weight, bias) if array is not None)
+        )
 
     def to_stream(self, x: str, weight: Array, bias: Array, layer_scale: Array | None) -> str:
         if self.dtype == np.float32:
@@ -41,7 +43,8 @@ class FloatLinear:
 class Int8Linear(FloatLinear):
     """Both sides rotated, then weights scaled by column and activations by row.
 
-    Both are unsigned: with signed weights, ONNX Runtime's sums saturate on processors without VNNI.
+    Without VNNI, runtimes add each two neighbouring products in 16 bits, with saturation. So the
+    scale also keeps the sum of two neighbouring weights within 128.
     """
 
     def __init__(self, op: Writer) -> None:
@@ -60,11 +63,11 @@ class Int8Linear(FloatLinear):
         op, (inputs, outputs) = self.op, weight.shape
         weight = np.pad(weight, ((0, -inputs % _BLOCK), (0, 0)))
         rotated = (rotation().T @ weight.reshape(-1, _BLOCK, outputs)).reshape(weight.shape)
-        steps = np.maximum(np.abs(rotated).max(0), np.float32(1e-30)) / 127
-        codes = (np.rint(rotated / steps) + 128).astype(np.uint8)
+        steps = np.maximum(np.abs(rotated).max(0), np.abs(rotated[::2] + rotated[1::2]).max(0)).clip(1e-30) / 127
+        codes = np.rint(rotated / steps).astype(np.int8)
         if x not in self._quantized:
             self._quantized[x] = self._quantize(x, inputs, len(weight))
         rows, peak = self._quantized[x]
-        sums = op("Cast", op("MatMulInteger", rows, codes, np.uint8(128), np.uint8(128)), to=TensorProto.FLOAT)
+        sums = op("Cast", op("MatMulInteger", rows, codes, np.uint8(128)), to=TensorProto.FLOAT)
         y = op("Mul", op("Mul", sums, steps / 127), peak)
         return y if bias is None else op("Add", y, bias)

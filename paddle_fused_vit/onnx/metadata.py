@@ -33,4 +33,6 @@ class Metadata:
                 return cls(fields["kind"], fields["precision"], preprocessing, tuple(labels))
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise ValueError(f"The metadata of {origin} is damaged ({error}). Export it again.") from error
-        raise ValueError(f"{origin} is in format {version}, but this paddle_fused_vit reads format {FORMAT}. Upgrade it.")
+        raise ValueError(
+            f"{origin} is in format {version}, but this paddle_fused_vit reads format {FORMAT}. Upgrade it."
+        )

@@ -29,8 +29,12 @@ _PROVIDERS = {
     "cpu": _Provider("CPUExecutionProvider", "onnxruntime"),
     "cuda": _Provider("CUDAExecutionProvider", "onnxruntime-gpu", {"use_tf32": "0"}),
     "tensorrt": _Provider("TensorrtExecutionProvider", "onnxruntime-gpu"),
-    "directml": _Provider("DmlExecutionProvider", "onnxruntime-directml", {"performance_preference": "high_performance"}),
-    "openvino": _Provider("OpenVINOExecutionProvider", "onnxruntime-openvino", {"device_type": "CPU", "precision": "FP32"}),
+    "directml": _Provider(
+        "DmlExecutionProvider", "onnxruntime-directml", {"performance_preference": "high_performance"}
+    ),
+    "openvino": _Provider(
+        "OpenVINOExecutionProvider", "onnxruntime-openvino", {"device_type": "CPU", "precision": "FP32"}
+    ),
 }
 _AUTO = ("cuda", "directml", "cpu")  # TensorRT and OpenVINO compile for long at each start
 _WHEELS = list(dict.fromkeys(provider.wheel for provider in _PROVIDERS.values()))
@@ -151,7 +155,9 @@ class Session:
             return self.run(feeds, outputs)
         count = len(next(iter(feeds.values())))
         parts = [
-            self.run({name: array.take(range(start, start + size), 0, mode="wrap") for name, array in feeds.items()}, outputs)
+            self.run(
+                {name: array.take(range(start, start + size), 0, mode="wrap") for name, array in feeds.items()}, outputs
+            )
             for start in range(0, count, size)
         ]
         return {name: np.concatenate([part[name] for part in parts])[:count] for name in parts[0]}

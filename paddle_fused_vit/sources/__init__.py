@@ -32,7 +32,9 @@ def read(
     elif isinstance(source, str | os.PathLike):
         vit = _read_named(os.fspath(source), arch, prefix)
     else:
-        raise TypeError(f"A model is a Paddle layer, a path, a model name or a hub id, but got {type(source).__name__}.")
+        raise TypeError(
+            f"A model is a Paddle layer, a path, a model name or a hub id, but got {type(source).__name__}."
+        )
     return vit if img_size is None else resized(vit, img_size)
 
 

@@ -113,11 +113,12 @@ def _spec_for(name: str, given: dict[str, Any], tensors: Weights, retrieval: boo
     return spec
 
 
-def _choose(fitting: dict[str, ViTSpec], path: Path) -> ViTSpec:
-    """Narrows down by the aesthetic scorer, the row's own image size, and the names in the path."""
+def _choose(fitting: dict[str, ViTSpec], tensors: Weights, path: Path) -> ViTSpec:
+    """Narrows down by the tensors that are used, the row's own image size, and the names in the path."""
     words = f"{path.parent.parent.name}/{path.parent.name}/{path.stem}"
+    used = {name: len(spec.weight_shapes().keys() & tensors.keys()) for name, spec in fitting.items()}
     for preferred in (
-        lambda name: fitting[name].neck,
+        lambda name: used[name] == max(used.values()),
         lambda name: fitting[name].img_size == zoo.spec_of(name).img_size,
         lambda name: re.search(rf"(?<![A-Za-z]){name}", words),
     ):
@@ -137,7 +138,7 @@ def read(path: Path, arch: Arch, prefix: str | None) -> ViT:
         nearest = min(problems, key=lambda name: len(problems[name]))
         verdict = f"does not fit {nearest}" if arch else f"fits no PaddleClas ViT. The nearest is {nearest}"
         raise ValueError(f"{path} {verdict}: {summary(problems[nearest])}.")
-    spec = _choose({name: spec for name, spec in specs.items() if not problems[name]}, path)
+    spec = _choose({name: spec for name, spec in specs.items() if not problems[name]}, tensors, path)
     strange = next((name for name in tensors if name.startswith("head.") and not name.startswith("head.fc_")), None)
     if strange and not spec.class_num and not spec.neck:
         notify(f"{path} has a head that only Paddle can build ({strange}), so the model returns features.")

@@ -51,7 +51,9 @@ def _find_in_folder(folder: Path) -> Path:
     if files:
         raise ValueError(f"{folder} holds several checkpoints. Name one of {', '.join(file.name for file in files)}.")
     if any(folder.glob("*.pdiparams")):
-        raise ValueError(f"{folder} holds an exported static model. The weights are in the {SUFFIX} file from training.")
+        raise ValueError(
+            f"{folder} holds an exported static model. The weights are in the {SUFFIX} file from training."
+        )
     raise FileNotFoundError(f"{folder} holds no {SUFFIX} file and no config.json.")
 
 
@@ -142,4 +144,6 @@ def read(path: Path) -> dict[str, Array]:
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise ValueError(f"{path} is cut short or damaged. Copy or download the {SUFFIX} file again.") from error
     # Paddle writes bfloat16 as uint16.
-    return {key: (a.astype(np.uint32) << 16).view(np.float32) if a.dtype == np.uint16 else a for key, a in arrays.items()}
+    return {
+        key: (a.astype(np.uint32) << 16).view(np.float32) if a.dtype == np.uint16 else a for key, a in arrays.items()
+    }

@@ -26,7 +26,9 @@ def fetch(url: str) -> Path:
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder, urllib.request.urlopen(url, timeout=30) as reply:
             unfinished, size = Path(folder, path.name), reply.length
-            with wrap_file(reply, size or 0, description=path.name, console=Console(stderr=True), transient=True) as body:
+            with wrap_file(
+                reply, size or 0, description=path.name, console=Console(stderr=True), transient=True
+            ) as body:
                 written = unfinished.write_bytes(body.read())
             if written < (size or 1):
                 raise OSError(f"only {written} bytes came")

@@ -1,10 +1,22 @@
 """Checks stored tensors against a spec."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from ..spec import INDEX_SUFFIX, Array, ViTSpec, Weights, relative_position_index
 
-_ENCODER = ("blocks", "patch_embed", "ln_pre", "norm", "fc_norm", "rel_pos_bias", "cls_token", "dist_token", "pos_embed")
+_ENCODER = (
+    "blocks",
+    "patch_embed",
+    "ln_pre",
+    "norm",
+    "fc_norm",
+    "rel_pos_bias",
+    "cls_token",
+    "dist_token",
+    "pos_embed",
+)
 
 
 def misfits(spec: ViTSpec, tensors: Weights) -> list[str]:
@@ -27,14 +39,16 @@ def summary(problems: list[str]) -> str:
 
 def take(spec: ViTSpec, tensors: Weights, origin: object) -> dict[str, Array]:
     """The spec's weights in float32, from tensors that have no misfits."""
-    weights = {}
-    for name in spec.weight_shapes():
+
+    def convert(name: str) -> Array:
         if name.endswith(INDEX_SUFFIX):
-            weights[name] = tensors.get(name, relative_position_index(spec.grid)).astype(np.int64)
-            continue
+            return tensors.get(name, relative_position_index(spec.grid)).astype(np.int64)
         if tensors[name].dtype.name not in ("float16", "bfloat16", "float32", "float64"):
             raise ValueError(f"{name} in {origin} holds {tensors[name].dtype.name}, but weights must be floats.")
-        weights[name] = np.require(tensors[name], np.float32, "CA")
-        if not np.isfinite(weights[name]).all():
+        array = np.require(tensors[name], np.float32, "CA")
+        if not np.isfinite(array).all():
             raise ValueError(f"{name} in {origin} holds NaN or infinity. Take an earlier checkpoint.")
-    return weights
+        return array
+
+    with ThreadPoolExecutor(4) as pool:  # transposing PyTorch's matrices is much of the time to load
+        return dict(zip(spec.weight_shapes(), pool.map(convert, spec.weight_shapes()), strict=True))

@@ -36,7 +36,7 @@ def _rename(tensors: Weights) -> dict[str, Array]:
         renamed[name] = array.T if array.ndim == 2 else array
     for query in [name for name in renamed if ".query." in name]:
         parts = [renamed.pop(query.replace("query", part)) for part in ("query", "key", "value")]
-        renamed[query.replace("query", "qkv")] = np.concatenate(parts, -1)
+        renamed[query.replace("query", "qkv")] = np.concatenate([part.T for part in parts]).T
     return renamed
 
 

@@ -65,8 +65,11 @@ def read(model: Any, prefix: str | None) -> ViT:
         projection, scorer = (_known_steps(owner, owner_at, [name]) for name in after)
         settings = zoo.spec_of(zoo.AESTHETIC).preprocessing
         spec = replace(spec, head=(), neck=(*projection, zoo.NORMALIZE, *scorer), preprocessing=settings)
-    unknown = (type(part).__name__ for name, part in model.named_sublayers(include_self=True)
-               if at.startswith(name and f"{name}.") and part is not vit and not (after and part is owner))
+    unknown = (
+        type(part).__name__
+        for name, part in model.named_sublayers(include_self=True)
+        if at.startswith(name and f"{name}.") and part is not vit and not (after and part is owner)
+    )
     for name in unknown:
         if name not in ("RecModel", "DistillationModel") and prefix is None:
             refuse("", f"only Paddle can run the forward of {name}. For its ViT alone, pass prefix={at!r}")

@@ -2,7 +2,15 @@ import numpy as np
 
 # The largest error of any one value, over the root mean square of all. About 3 times what the
 # operands' rounding gives, and far below what one wrong term does.
-BOUNDS = {"fp32": 2e-5, "bf16x3": 1.5e-4, "fp16": 1e-2, "bf16": 7e-2, "int8": 0.15, "weight_only_int8": 0.15, "weight_only_int4": 0.15}
+BOUNDS = {
+    "fp32": 2e-5,
+    "bf16x3": 1.5e-4,
+    "fp16": 1e-2,
+    "bf16": 7e-2,
+    "int8": 0.15,
+    "weight_only_int8": 0.15,
+    "weight_only_int4": 0.15,
+}
 
 
 def hadamard_rotation():
@@ -28,7 +36,10 @@ def dequantize(codes, scales, inputs):
 def quantize(target, weight):
     raw = (weight.ctypes.data, weight.dtype.name, weight.shape)
     codes_shape, scales_shape = target.core.quantize(target.precision, raw)
-    codes, scales = np.empty(codes_shape, np.int8), np.empty(scales_shape, np.float32 if len(scales_shape) == 1 else np.uint16)
+    codes, scales = (
+        np.empty(codes_shape, np.int8),
+        np.empty(scales_shape, np.float32 if len(scales_shape) == 1 else np.uint16),
+    )
     target.core.quantize(target.precision, raw, codes.ctypes.data, scales.ctypes.data)
     return codes, scales if scales.ndim == 1 else (scales.astype(np.uint32) << 16).view(np.float32)
 
@@ -37,8 +48,10 @@ def exact_weights(target, weights):
     """In float64. At 4 bits they are the rounded ones, whose own error would hide any other."""
     rounds = target.precision == "weight_only_int4"
     return {
-        name: array if array.dtype.kind == "i"
-        else dequantize(*quantize(target, array), len(array)) if rounds and array.ndim == 2 and (".attn." in f".{name}" or "mlp." in name) and name.endswith("weight")
+        name: array
+        if array.dtype.kind == "i"
+        else dequantize(*quantize(target, array), len(array))
+        if rounds and array.ndim == 2 and (".attn." in f".{name}" or "mlp." in name) and name.endswith("weight")
         else array.astype(np.float64)
         for name, array in weights.items()
     }

@@ -15,8 +15,16 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_ignore_collect(collection_path, config):
-    only_for = {"test_cpu.py": ("cpu",), "test_descriptions.py": ("cpu", "emulated-cpu"), "test_emulated_gpu.py": ("emulated-gpu",)}
-    return True if config.getoption("target") not in only_for.get(collection_path.name, [config.getoption("target")]) else None
+    only_for = {
+        "test_cpu.py": ("cpu",),
+        "test_descriptions.py": ("cpu", "emulated-cpu"),
+        "test_emulated_gpu.py": ("emulated-gpu",),
+    }
+    return (
+        True
+        if config.getoption("target") not in only_for.get(collection_path.name, [config.getoption("target")])
+        else None
+    )
 
 
 @pytest.fixture

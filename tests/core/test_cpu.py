@@ -36,7 +36,9 @@ def test_bits_depend_on_neither_threads_nor_batch_mates(target, set_threads):
 
 def test_a_batch_of_many_passes(base):
     model, images = base.encoder(WIDE, random_weights(WIDE)), images_for(WIDE, 700)
-    np.testing.assert_array_equal(model(images, (0, 1, False))[[0, 350, 699]], model(images[[0, 350, 699]], (0, 1, False)))
+    np.testing.assert_array_equal(
+        model(images, (0, 1, False))[[0, 350, 699]], model(images[[0, 350, 699]], (0, 1, False))
+    )
 
 
 @pytest.mark.parametrize("threads", [1, 64])
@@ -64,7 +66,9 @@ def test_fork_after_use(base, set_threads):
     set_threads(3)
     model = base.encoder(WIDE, random_weights(WIDE))
     expected = model(images_for(WIDE))
-    child = multiprocessing.get_context("fork").Process(target=lambda: np.testing.assert_array_equal(model(images_for(WIDE)), expected), daemon=True)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: np.testing.assert_array_equal(model(images_for(WIDE)), expected), daemon=True
+    )
     child.start()
     child.join(60)
     assert child.exitcode == 0
@@ -86,7 +90,12 @@ def test_workers_fall_asleep(base, set_threads):
 
 
 def python(code, **environment):
-    return subprocess.run([sys.executable, "-c", f"import os, paddle_fused_vit as pfv; {code}"], env=os.environ | environment, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-c", f"import os, paddle_fused_vit as pfv; {code}"],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
 
 
 def test_threads_default_to_the_allowed_cores():
@@ -95,8 +104,14 @@ def test_threads_default_to_the_allowed_cores():
 
 
 def test_isa_cap():
-    assert python("print(pfv.info()['isa'], pfv.info()['kernel'])", FUSED_VIT_ISA="portable").stdout == "portable portable\n"
-    assert "FUSED_VIT_ISA must be one of portable, avx2, avx512, amx, but got 'sse'" in python("pfv.info()", FUSED_VIT_ISA="sse").stderr
+    assert (
+        python("print(pfv.info()['isa'], pfv.info()['kernel'])", FUSED_VIT_ISA="portable").stdout
+        == "portable portable\n"
+    )
+    assert (
+        "FUSED_VIT_ISA must be one of portable, avx2, avx512, amx, but got 'sse'"
+        in python("pfv.info()", FUSED_VIT_ISA="sse").stderr
+    )
 
 
 def test_bad_thread_count(set_threads):

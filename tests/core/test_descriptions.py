@@ -54,14 +54,24 @@ def test_damage_gives_an_error_or_a_result(portable, fuzz_rounds):
 
     def damage(text):
         at = chance.randrange(min(len(text), chance.choice([130, 9999])))
-        return text[:at] + chance.choice(["", "0", "-", "9999999999", " ", ",", "=", "e9"]) + text[at + chance.randrange(3) :]
+        return (
+            text[:at]
+            + chance.choice(["", "0", "-", "9999999999", " ", ",", "=", "e9"])
+            + text[at + chance.randrange(3) :]
+        )
 
     for _ in range(fuzz_rounds):
         shape = [chance.choice([0, 1, 2, 13, 42, 126]) for _ in range(chance.randrange(4))]
-        odd = {chance.choice(names): np.ones(shape, chance.choice(["f4", "f2", "i8", "i1"]))} if chance.random() < 0.5 else {}
+        odd = (
+            {chance.choice(names): np.ones(shape, chance.choice(["f4", "f2", "i8", "i1"]))}
+            if chance.random() < 0.5
+            else {}
+        )
         target = replace(portable, precision=chance.choice(["fp32", "int8", "weight_only_int4"]))
         try:
-            build(target, str if odd else damage, spec, **odd)(images_for(spec, 1), (chance.randrange(-1, 14), chance.randrange(-1, 3), False))
+            build(target, str if odd else damage, spec, **odd)(
+                images_for(spec, 1), (chance.randrange(-1, 14), chance.randrange(-1, 3), False)
+            )
         except ValueError:
             refused += 1
     assert fuzz_rounds // 2 < refused < fuzz_rounds

@@ -46,7 +46,15 @@ def test_a_new_shape_can_be_captured(base, state):
     assert np.isfinite(model(images_for(PLAIN))).all()
 
 
-@pytest.mark.parametrize(("precision", "kernel", "launches"), [("fp16", "cuda-small-tiles", 7), ("fp16", "cuda-library", 8), ("bf16x3", "cuda-small-tiles", 7), ("int8", None, 10)])
+@pytest.mark.parametrize(
+    ("precision", "kernel", "launches"),
+    [
+        ("fp16", "cuda-small-tiles", 7),
+        ("fp16", "cuda-library", 8),
+        ("bf16x3", "cuda-small-tiles", 7),
+        ("int8", None, 10),
+    ],
+)
 def test_launches_for_each_block(base, state, precision, kernel, launches):
     def count(depth):
         model = encoder(base, precision, spec=replace(PLAIN, depth=depth), kernel=kernel)
@@ -74,7 +82,12 @@ def test_auto(base):
     def auto(dtype, device):
         return base.core.choices("auto", dtype, device)[0][0]
 
-    assert [auto("float32", device) for device in (AMPERE, HOPPER, CONSUMER, TURING)] == ["bf16x3", "bf16x3", "fp32", "fp32"]
+    assert [auto("float32", device) for device in (AMPERE, HOPPER, CONSUMER, TURING)] == [
+        "bf16x3",
+        "bf16x3",
+        "fp32",
+        "fp32",
+    ]
     assert [auto("float16", TURING), auto("bfloat16", AMPERE), auto("bfloat16", TURING)] == ["fp16", "bf16", "fp32"]
 
 
@@ -100,7 +113,9 @@ def test_a_changed_word_spoils_the_output_without_a_wait(base, state):
     library, watch = ctypes.CDLL(base.core.__file__), ctypes.c_void_p()
     words, output = np.arange(200, dtype=np.uint32), np.zeros(70, np.float32)
     addresses = words.ctypes.data + 4 * np.arange(200, dtype=np.uint64)
-    assert library.fv_watch_create(ctypes.c_void_p(addresses.ctypes.data), 200, Place(0, None), ctypes.byref(watch)) == 0
+    assert (
+        library.fv_watch_create(ctypes.c_void_p(addresses.ctypes.data), 200, Place(0, None), ctypes.byref(watch)) == 0
+    )
     waits = state.synchronisations
     for changed in (0, 1):
         words[150] += changed

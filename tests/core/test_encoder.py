@@ -14,7 +14,18 @@ FAMILIES = {
     "plain": (PLAIN, Readout()),
     "distilled": (replace(ODD, prefix_tokens=("cls_token", "dist_token")), Readout(0, 2)),
     "clip": (replace(PLAIN, pre_norm_epsilon=1e-2, activation="quick_gelu"), Readout(1, 1)),
-    "cae": (replace(ODD, qkv_bias="qv", layer_scale=True, relative_bias=True, shared_relative_bias=True, pos_embed=False, final_norm=False), PATCH_MEAN),
+    "cae": (
+        replace(
+            ODD,
+            qkv_bias="qv",
+            layer_scale=True,
+            relative_bias=True,
+            shared_relative_bias=True,
+            pos_embed=False,
+            final_norm=False,
+        ),
+        PATCH_MEAN,
+    ),
     "bare": (replace(PLAIN, prefix_tokens=(), qkv_bias="none", depth=1), ALL_TOKENS),
 }
 

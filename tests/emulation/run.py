@@ -11,8 +11,14 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def build(tree=ROOT, folder=ROOT / "build/emulated"):
-    options = [f"-DFUSED_VIT_ROOT={tree}", f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
-    subprocess.run(["cmake", "-GNinja", "--log-level=WARNING", "-S", ROOT / "tests/emulation", "-B", folder, *options], check=True)
+    options = [
+        f"-DFUSED_VIT_ROOT={tree}",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+    ]
+    subprocess.run(
+        ["cmake", "-GNinja", "--log-level=WARNING", "-S", ROOT / "tests/emulation", "-B", folder, *options], check=True
+    )
     subprocess.run(["cmake", "--build", folder], check=True)
     return folder
 
@@ -20,9 +26,25 @@ def build(tree=ROOT, folder=ROOT / "build/emulated"):
 def run_tests(target, folder, *arguments, **options):
     # Python was not built with ASan, so its runtime must come first, and C++'s for exceptions.
     compiler = os.environ.get("CXX", "c++")
-    runtimes = [subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip() for name in ("libasan.so", "libstdc++.so")]
-    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1", "OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "pytest", "-q", "tests/core", "--capture=sys", f"--target={target}", f"--build-folder={folder}"]
+    runtimes = [
+        subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "tests/core",
+        "--capture=sys",
+        f"--target={target}",
+        f"--build-folder={folder}",
+    ]
     return subprocess.run([*command, *arguments], cwd=ROOT, env=os.environ | environment, **options)
 
 

@@ -13,14 +13,19 @@ from paddle_fused_vit import sources, zoo
 
 FILES = ("vision_transformer", "distilled_vision_transformer", "foundation_vit", "cae")
 # Stock MAE-huge fails by default. The CAE options are those of its config.
-OPTIONS = {"MAE_vit_huge_patch14": {"return_embed": True}, "cae_large_patch16_224": {"use_rel_pos_bias": True, "use_abs_pos_emb": False}}
+OPTIONS = {
+    "MAE_vit_huge_patch14": {"return_embed": True},
+    "cae_large_patch16_224": {"use_rel_pos_bias": True, "use_abs_pos_emb": False},
+}
 
 
 @pytest.fixture
 def two_blocks(monkeypatch):
     for name in FILES:
         module = zoo_module(name)
-        for root in {getattr(module, "VisionTransformer"), getattr(module, "DistilledVisionTransformer", None)} - {None}:  # noqa: B009
+        for root in {getattr(module, "VisionTransformer"), getattr(module, "DistilledVisionTransformer", None)} - {
+            None
+        }:  # noqa: B009
 
             def cut(self, *arguments, whole=root.__init__, **options):
                 whole(self, *arguments, **options | {"depth": 2})
@@ -34,7 +39,11 @@ def build(name):
     if name != zoo.AESTHETIC:
         return stock, stock, options
     # Stock indexes CLIP's logits as tokens and fails. This is its forward on the class token.
-    return stock, lambda x: stock.mlp(paddle.nn.functional.normalize(stock.fc_head(stock.model.forward_features(x)))), options
+    return (
+        stock,
+        lambda x: stock.mlp(paddle.nn.functional.normalize(stock.fc_head(stock.model.forward_features(x)))),
+        options,
+    )
 
 
 def test_the_zoo_has_all_that_paddleclas_exports():
@@ -64,7 +73,9 @@ def test_factory_fuse_load_and_export(name, two_blocks, tmp_path):
 
     path = pfv.export_onnx(made, tmp_path / "model.onnx")
     assert_same(onnxruntime.InferenceSession(path).run(None, {"images": x.numpy()})[0], expected)
-    assert_same(np.array(openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x.numpy())[0]), expected)
+    assert_same(
+        np.array(openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x.numpy())[0]), expected
+    )
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)
@@ -82,5 +93,8 @@ def test_depth_of_each_row(name, monkeypatch):
 
 
 def test_a_layer_brings_its_familys_preprocessing_where_that_is_certain():
-    assert sources.read(arch.DeiT_tiny_patch16_224()).spec.preprocessing == zoo.spec_of("DeiT_tiny_patch16_224").preprocessing
+    assert (
+        sources.read(arch.DeiT_tiny_patch16_224()).spec.preprocessing
+        == zoo.spec_of("DeiT_tiny_patch16_224").preprocessing
+    )
     assert zoo.preprocessing_for(zoo.spec_of("ViT_base_patch16_224")) is None  # DeiT-B has the same layers

@@ -44,7 +44,9 @@ VARIANTS = {
     "cae both biases": lambda: small_cae(use_rel_pos_bias=True, use_shared_rel_pos_bias=True, use_abs_pos_emb=False),
     "cae class token": lambda: small_cae(use_mean_pooling=False, init_values=0, qkv_bias=False),
     "own head": lambda: with_head(small_vit(), nn.Sequential(nn.Linear(48, 7), nn.Tanh(), nn.Dropout())),
-    "own head on tokens": lambda: with_head(small_foundation(return_embed=True, return_mean_embed=True), nn.Conv1D(17, 2, 3)),
+    "own head on tokens": lambda: with_head(
+        small_foundation(return_embed=True, return_mean_embed=True), nn.Conv1D(17, 2, 3)
+    ),
 }
 
 
@@ -139,7 +141,9 @@ CHANGES = {
     "the model: blocks.1.adapter.weight has no place": put("blocks.1.adapter", nn.Linear(2, 2)),
     "the model: its forward_features": put("forward_features", lambda x: x),
     "patch_embed: it does not compute": put("patch_embed.proj._stride", [7, 7]),
-    "blocks.1.norm1: it has a forward hook": lambda model: model.blocks[1].norm1.register_forward_pre_hook(lambda *_: None),
+    "blocks.1.norm1: it has a forward hook": lambda model: model.blocks[1].norm1.register_forward_pre_hook(
+        lambda *_: None
+    ),
 }
 
 

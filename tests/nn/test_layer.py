@@ -29,13 +29,22 @@ def in_place(model):
 WRITES = {
     "set_state_dict": lambda model: model.set_state_dict({**model.state_dict(), TARGET: nudged(model)}),
     "set_dict": lambda model: model.set_dict({**model.state_dict(), TARGET: nudged(model)}),
-    "a parent": lambda model: (parent := nn.Sequential(model)).set_state_dict({**parent.state_dict(), f"0.{TARGET}": nudged(model)}),
+    "a parent": lambda model: (parent := nn.Sequential(model)).set_state_dict(
+        {**parent.state_dict(), f"0.{TARGET}": nudged(model)}
+    ),
     "set_value": lambda model: model.state_dict()[TARGET].set_value(nudged(model)),
     "copy_": lambda model: model.state_dict()[TARGET].copy_(paddle.to_tensor(nudged(model)), True),
     "in place": in_place,
     "an initialiser": lambda model: nn.initializer.Constant(0.1)(model.state_dict()[TARGET]),
-    "a new parameter": lambda model: setattr(model.blocks[1].mlp.fc1, "weight", paddle.create_parameter([48, 192], "float32", default_initializer=nn.initializer.Assign(nudged(model)))),
-    "raw, then repack": lambda model: (model.state_dict()[TARGET].get_tensor().set(nudged(model), paddle.CPUPlace()), getattr(model, "repack", int)()),
+    "a new parameter": lambda model: setattr(
+        model.blocks[1].mlp.fc1,
+        "weight",
+        paddle.create_parameter([48, 192], "float32", default_initializer=nn.initializer.Assign(nudged(model))),
+    ),
+    "raw, then repack": lambda model: (
+        model.state_dict()[TARGET].get_tensor().set(nudged(model), paddle.CPUPlace()),
+        getattr(model, "repack", int)(),
+    ),
 }
 
 

@@ -16,10 +16,15 @@ TINY = {"name": "DeiT_tiny_patch16_224", "img_size": 32, "class_num": 12}
 def build(config, prefix=""):
     def rename(node):
         if isinstance(node, dict):
-            return {key: prefix + value if key == "name" and ("_vit_" in value or "DeiT" in value) else rename(value) for key, value in node.items()}
+            return {
+                key: prefix + value if key == "name" and ("_vit_" in value or "DeiT" in value) else rename(value)
+                for key, value in node.items()
+            }
         return [rename(item) for item in node] if isinstance(node, list) else node
 
-    return arch.build_model({"Arch": rename(config), "Global": {}, "MLDecoder": {"query_num": 4, "in_channels": 768, "class_num": 8}})
+    return arch.build_model(
+        {"Arch": rename(config), "Global": {}, "MLDecoder": {"query_num": 4, "in_channels": 768, "class_num": 8}}
+    )
 
 
 def rec_model(neck):
@@ -60,7 +65,13 @@ def test_shitu_checkpoint(tmp_path):
     backbone = {"name": "CLIP_vit_base_patch16_224", "return_embed": True, "return_mean_embed": True}
     head = {"name": "ArcMargin", "embedding_size": 512, "class_num": 30}
     neck = {"name": "FC", "embedding_size": 512, "class_num": 512}
-    config = {"name": "RecModel", "Backbone": backbone, "BackboneStopLayer": {"name": "flatten"}, "Neck": neck, "Head": head}
+    config = {
+        "name": "RecModel",
+        "Backbone": backbone,
+        "BackboneStopLayer": {"name": "flatten"},
+        "Neck": neck,
+        "Head": head,
+    }
     pfv.register()
     assert isinstance(build(config, "Fused_").backbone, pfv.FusedVisionTransformer)
     stock = randomize(build(config))
@@ -114,7 +125,10 @@ def test_code_for_the_fused_vit_branch(tmp_path):
     finally:
         paddle.set_default_dtype("float32")
     assert Fused_ViT_small_patch16_224(use_weight_only=True, depth=1).kernel[0] == "weight_only_int8"
-    assert pfv.FusedVisionTransformer(depth=1, use_weight_only=True, quant_type="weight_only_int4").kernel[0] == "weight_only_int4"
+    assert (
+        pfv.FusedVisionTransformer(depth=1, use_weight_only=True, quant_type="weight_only_int4").kernel[0]
+        == "weight_only_int4"
+    )
     with pytest.raises(ValueError, match=r"head.weight has shape \[768, 1000\], not \[768, 5\]"):
         Fused_ViT_small_patch16_224(pretrained=str(tmp_path / "vit"), img_size=32, class_num=5)
     with pytest.raises(TypeError, match="no argument 'num_classes'"):

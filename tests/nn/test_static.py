@@ -48,7 +48,9 @@ def test_errors_in_a_static_graph():
         traced(images()).sum().backward()
 
 
-@pytest.mark.parametrize("build", [lambda: small_cae(use_rel_pos_bias=True), lambda: small_foundation(img_size=16, return_embed=True)])
+@pytest.mark.parametrize(
+    "build", [lambda: small_cae(use_rel_pos_bias=True), lambda: small_foundation(img_size=16, return_embed=True)]
+)
 def test_saved_model_runs_in_a_fresh_process_on_another_tier(tmp_path, build):
     stock = build()
     paddle.jit.save(pfv.fuse(stock), str(tmp_path / "model"), DYNAMIC_BATCH)
@@ -65,10 +67,14 @@ def test_paddleclas_export_sequence_saves_the_new_weights(tmp_path, precision, s
     exported = paddle.nn.Sequential(copy.deepcopy(fused), paddle.nn.Softmax())
     exported[0].set_dict(new.state_dict())
     exported.eval()
-    paddle.jit.save(paddle.jit.to_static(exported, input_spec=DYNAMIC_BATCH, full_graph=True), str(tmp_path / "inference"))
+    paddle.jit.save(
+        paddle.jit.to_static(exported, input_spec=DYNAMIC_BATCH, full_graph=True), str(tmp_path / "inference")
+    )
     expected = paddle.nn.functional.softmax(pfv.fuse(new, precision)(images()))
     assert_same(paddle.jit.load(str(tmp_path / "inference"))(images()), expected, 0, 1e-6)
-    assert (tmp_path / "inference.pdiparams").stat().st_size < share * sum(4 * np.prod(p.shape) for p in new.parameters())
+    assert (tmp_path / "inference.pdiparams").stat().st_size < share * sum(
+        4 * np.prod(p.shape) for p in new.parameters()
+    )
     assert exported[0].state_dict().keys() == new.state_dict().keys()
 
 

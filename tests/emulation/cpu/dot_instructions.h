@@ -39,7 +39,8 @@ inline void dot_bytes(Vec& sums, const Vec& left, const Vec& right) {
 }
 
 inline void store_low_bytes(uint8_t* to, const Bits& x) {
- for (int i = 0; i < 16; ++i) to[i] = x[i] & 0xff; }
+  for (int i = 0; i < 16; ++i) to[i] = x[i] & 0xff;
+}
 
 using Halves = uint16_t __attribute__((vector_size(32)));
 
