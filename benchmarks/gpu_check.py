@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
@@ -27,7 +28,7 @@ from paddle_fused_vit.description import PRECISIONS, describe_encoder, packed_na
 from paddle_fused_vit.random_weights import random_weights  # noqa: E402
 from paddle_fused_vit.spec import ViT  # noqa: E402
 
-STEPS = ("build", "test", "sanitize", "time")
+STEPS = ("build", "test", "time", "sanitize")
 
 
 def source_hash() -> str:
@@ -224,9 +225,14 @@ def main() -> None:
     earlier = json.loads(path.read_text()) if path.exists() else {}
     document = earlier if header.items() <= earlier.items() else header
     for step in arguments.steps:
-        document[step] = getattr(Check(arguments), step)()
+        try:
+            document[step] = getattr(Check(arguments), step)()
+        except Exception as error:  # time on a GPU is scarce, so the other steps still run
+            traceback.print_exc()
+            document[step] = f"FAILED: {error}"
         path.write_text(json.dumps(document, indent=1) + "\n")
     print(f"Wrote {path}")
+    sys.exit(any(str(document[step]).startswith("FAILED") for step in arguments.steps))
 
 
 if __name__ == "__main__":

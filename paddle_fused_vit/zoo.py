@@ -9,9 +9,24 @@ from .spec import PATCH_MEAN, Preprocessing, Readout, Step, ViTSpec, pair
 
 # Arguments that matter only for training, for PaddleClas's tools, or for its own kernels.
 _IGNORED = frozenset(
-    "drop_rate attn_drop_rate drop_path_rate head_init_scale init_scale infer_add_softmax "
-    "infer_model_name infer_output_key use_multilabel use_fused_attn use_fused_linear "
-    "enable_linear_eval model_key model_ema sin_pos_emb args".split()
+    [
+        "drop_rate",
+        "attn_drop_rate",
+        "drop_path_rate",
+        "head_init_scale",
+        "init_scale",
+        "infer_add_softmax",
+        "infer_model_name",
+        "infer_output_key",
+        "use_multilabel",
+        "use_fused_attn",
+        "use_fused_linear",
+        "enable_linear_eval",
+        "model_key",
+        "model_ema",
+        "sin_pos_emb",
+        "args",
+    ]
 )
 
 
@@ -70,7 +85,7 @@ def foundation_spec(
     output_dim: int = 512,
     return_embed: bool = False,
     return_mean_embed: bool = False,
-    init_values: float | None = None,  # noqa: ARG001 (stock ignores it too)
+    init_values: float | None = None,
     **arguments: Any,
 ) -> ViTSpec:
     """The first five arguments stand for the tables that foundation_vit.py looks names up in."""

@@ -155,6 +155,7 @@ fv_status fv_watch_check(const fv_watch* watch, float* output, int64_t count, vo
   return guarded([&] { watch->watch->check(output, count, stream); });
 }
 
+int fv_watch_captured(const fv_watch* watch) { return watch->watch->captured(); }
 int fv_watch_tripped(const fv_watch* watch) { return watch->watch->tripped(); }
 
 int fv_num_threads(void) { return cpu::num_threads(); }

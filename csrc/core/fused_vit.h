@@ -99,6 +99,7 @@ FV_API fv_status fv_watch_create(const uint32_t* const* addresses, int count, fv
 FV_API void fv_watch_destroy(fv_watch* watch);
 FV_API fv_status fv_watch_check(const fv_watch* watch, float* output, int64_t count, void* stream);
 FV_API int fv_watch_tripped(const fv_watch* watch);
+FV_API int fv_watch_captured(const fv_watch* watch);  // whether a CUDA graph holds a check
 
 FV_API int fv_num_threads(void);
 FV_API fv_status fv_set_num_threads(int threads);

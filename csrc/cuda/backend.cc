@@ -1,6 +1,7 @@
 #include "cuda/backend.h"
 
 #include <algorithm>
+#include <atomic>
 #include <set>
 
 #include "core/tensor.h"
@@ -39,22 +40,21 @@ class SampleWatch : public Watch {
 
   void check(float* output, int64_t count, void* stream) const override {
     const OnDevice on_device(device_);
+    if (is_capturing(static_cast<cudaStream_t>(stream))) captured_ = true;
     run_watch({addresses_.get(), words_.get(), count_, tripped_.get(), output, count},
               static_cast<cudaStream_t>(stream));
   }
 
+  bool captured() const override { return captured_; }
   bool tripped() const override { return *static_cast<volatile int*>(tripped_.get()) != 0; }
 
  private:
-  struct FreePinned {
-    void operator()(int* memory) const { cudaFreeHost(memory); }
-  };
-
   int device_;
   DeviceArray<const uint32_t*> addresses_;
   DeviceArray<uint32_t> words_;
   int count_;
-  std::unique_ptr<int, FreePinned> tripped_;
+  std::unique_ptr<int, Free<cudaFreeHost>> tripped_;
+  mutable std::atomic<bool> captured_{false};
 };
 
 }  // namespace

@@ -40,6 +40,7 @@ class Watch {
   // Queues a comparison. If it fails, `output` becomes NaN and tripped() becomes true.
   virtual void check(float* output, int64_t count, void* stream) const = 0;
   virtual bool tripped() const = 0;
+  virtual bool captured() const = 0;  // whether a CUDA graph holds a check
 };
 
 std::unique_ptr<Watch> make_watch(const std::vector<const uint32_t*>& addresses, fv_place place);

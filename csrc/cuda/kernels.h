@@ -18,8 +18,9 @@ constexpr int kMaxRowWidth = (48 << 10) / sizeof(float);
 enum class Type { kFloat32, kFloat16, kBfloat16, kInt8, kInt32 };
 
 // Row-major [rows][planes][width]. With several planes, each holds the values rounded to bfloat16,
-// but for `low_plane`, which holds what that misses. So one plain product of [high | low | high]
-// and [high | high | low] has the three terms of bf16x3.
+// but for `low_plane`, which holds what that misses. So one plain product of [low | high | high]
+// and [high | low | high] has the three terms of bf16x3. The small ones come first, because tensor
+// cores truncate the running sum at each step.
 struct Matrix {
   void* data;
   Type type;

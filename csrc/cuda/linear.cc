@@ -36,7 +36,7 @@ class Event {
 Matrix input_layout(Precision precision, const Linear& linear) {
   const int width = round_up(linear.inputs, kWidthMultiple);
   if (precision == Precision::kFp32) return {nullptr, Type::kFloat32, width};
-  if (precision == Precision::kBf16x3) return {nullptr, Type::kBfloat16, width, 3};
+  if (precision == Precision::kBf16x3) return {nullptr, Type::kBfloat16, width, 3, 0};
   if (precision == Precision::kBf16) return {nullptr, Type::kBfloat16, width};
   return {nullptr, precision == Precision::kInt8 && linear.quantized ? Type::kInt8 : Type::kFloat16,
           width};
@@ -111,7 +111,7 @@ void DeviceLinear::pack_floats(const Linear& linear, const std::vector<int>& pla
   });
   const DeviceArray<float> floats = upload(padded);
   Matrix packed = input_;
-  packed.low_plane = 2;
+  packed.low_plane = 1;
   packed.data = (weights_ = allocate<char>(packed.bytes(outputs_))).get();
   run_pack({floats.get(), packed, outputs_}, nullptr);
   check(cudaStreamSynchronize(nullptr));

@@ -34,12 +34,19 @@ class OnDevice {
   int device_, before_;
 };
 
+// A model can be collected while another is being captured, which a plain free would spoil.
+template <cudaError_t (*Release)(void*)>
 struct Free {
-  void operator()(void* memory) const { cudaFree(memory); }
+  void operator()(void* memory) const {
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    Release(memory);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+  }
 };
 
 template <class T>
-using DeviceArray = std::unique_ptr<T, Free>;
+using DeviceArray = std::unique_ptr<T, Free<cudaFree>>;
 
 template <class T>
 DeviceArray<T> allocate(size_t count) {

@@ -69,7 +69,7 @@ class PackCache {
     for (auto entry = entries_.begin(); entry != entries_.end();) {
       const bool same_weights = entry->has_addresses_of(weights);
       if (entry->is_void() || (same_weights && entry->stamp != stamp)) {
-        entry = entries_.erase(entry);
+        retire(entry++);
       } else if (same_weights && entry->description == description) {
         return entry->packed;
       } else {
@@ -83,7 +83,10 @@ class PackCache {
   // Drops whatever was packed from memory that holds this address.
   void forget(uintptr_t address) {
     std::lock_guard<std::mutex> lock(mutex_);
-    entries_.remove_if([&](const Entry& entry) { return entry.holds(address) || entry.is_void(); });
+    for (auto entry = entries_.begin(); entry != entries_.end();) {
+      entry->holds(address) || entry->is_void() ? retire(entry++) : static_cast<void>(++entry);
+    }
+    retired_.remove_if([](const Entry& entry) { return entry.lost_a_weight(); });
   }
 
   // Keeps what was last packed from this address under a name of its own, past its weights' life.
@@ -113,10 +116,13 @@ class PackCache {
     uint64_t stamp;
     Packed packed;
 
-    bool is_void() const {
-      return (packed.watch && fv_watch_tripped(packed.watch.get())) ||
-             std::any_of(weights.begin(), weights.end(),
+    bool lost_a_weight() const {
+      return std::any_of(weights.begin(), weights.end(),
                          [](const Weight& weight) { return weight.memory.expired(); });
+    }
+
+    bool is_void() const {
+      return lost_a_weight() || (packed.watch && fv_watch_tripped(packed.watch.get()));
     }
 
     bool holds(uintptr_t address) const {
@@ -131,6 +137,13 @@ class PackCache {
           [](const Weight& a, const Weight& b) { return a.view.data == b.view.data; });
     }
   };
+
+  // A CUDA graph points into what it was captured with, so that stays as long as the weights do.
+  void retire(std::list<Entry>::iterator entry) {
+    const fv_watch* watch = entry->packed.watch.get();
+    if (watch && fv_watch_captured(watch)) return retired_.splice(retired_.end(), entries_, entry);
+    entries_.erase(entry);
+  }
 
   static uint64_t stamp_of(const std::vector<Weight>& weights, bool on_host) {
     uint64_t stamp = 0;
@@ -149,7 +162,7 @@ class PackCache {
   }
 
   std::mutex mutex_;
-  std::list<Entry> entries_;
+  std::list<Entry> entries_, retired_;
   std::map<std::string, std::shared_ptr<const fv_model>> pinned_;
 };
 

@@ -53,7 +53,7 @@ def bench(arguments: Namespace, peers: Sequence[engines.Engine] = ()) -> None:
             task = bar.add_task("", total=count_steps(case, contenders, arguments.rounds))
             results = measure(
                 case, vit, contenders, arguments.rounds, lambda what: bar.update(task, description=what, advance=1)
-            )  # noqa: B023
+            )
         record = asdict(case) | {"results": report.rows(case, vit.spec, results)}
         report.show(out, record["results"])
         if arguments.profile:

@@ -12,6 +12,7 @@ import shlex
 import shutil
 import stat
 import subprocess
+import sys
 import threading
 import uuid
 import weakref
@@ -40,14 +41,19 @@ def compiler() -> list[str]:
 
 
 def cuda_flags(major: str) -> list[str]:
-    """With PADDLE_WITH_CUDA, Paddle's headers include CUDA's."""
+    """With PADDLE_WITH_CUDA, Paddle's headers include those of CUDA, cuDNN and the maths libraries.
+
+    The toolkit lacks some of them, but the wheels that paddlepaddle-gpu depends on have them.
+    """
     nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     include = Path(os.environ.get("CUDA_HOME") or Path(nvcc).resolve().parents[1]) / "include"
     if not (include / "cuda_runtime.h").exists():
         raise RuntimeError(
             f"The fused ops need CUDA's headers, but {include} lacks them. Point CUDA_HOME at the toolkit."
         )
-    return ["-DPADDLE_WITH_CUDA", f"-DFUSED_VIT_PADDLE_CUDA_MAJOR={major}", f"-I{include}", f"-I{include / 'cccl'}"]
+    wheels = [folder for root in sys.path for folder in sorted(Path(root).glob("nvidia/*/include"))]
+    folders = [include, include / "cccl", *wheels]
+    return ["-DPADDLE_WITH_CUDA", f"-DFUSED_VIT_PADDLE_CUDA_MAJOR={major}", *(f"-I{folder}" for folder in folders)]
 
 
 def _flags() -> list[str]:

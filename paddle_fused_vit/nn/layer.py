@@ -38,9 +38,9 @@ class FusedVisionTransformer(nn.Layer):
         mlp_ratio: float = 4,
         qkv_bias: bool = False,
         qk_scale: float | None = None,
-        drop_rate: float = 0.0,  # noqa: ARG002
-        attn_drop_rate: float = 0.0,  # noqa: ARG002
-        drop_path_rate: float = 0.0,  # noqa: ARG002
+        drop_rate: float = 0.0,
+        attn_drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
         norm_layer: str = "nn.LayerNorm",
         epsilon: float = 1e-5,
         *,
@@ -249,8 +249,9 @@ class FusedVisionTransformer(nn.Layer):
             images = F.pad(cast(images, paddle.float32), [0, columns * patch - width, 0, rows * patch - height])
         if positions is not None and (rows, columns) != self._grid and rows * columns > 0:
             positions = cast(positions, paddle.float32)
-            down = paddle.to_tensor(resize_matrix(self._grid[0], rows))
-            across = paddle.to_tensor(resize_matrix(self._grid[1], columns))
+            place = positions.place if paddle.in_dynamic_mode() else None
+            down = paddle.to_tensor(resize_matrix(self._grid[0], rows), place=place)
+            across = paddle.to_tensor(resize_matrix(self._grid[1], columns), place=place)
             table = down @ positions[0, prefix:].reshape([self._grid[0], -1])
             table = across @ table.reshape([rows, self._grid[1], spec.embed_dim])
             positions = paddle.concat([positions[:, :prefix], table.reshape([1, -1, spec.embed_dim])], 1)

@@ -17,7 +17,7 @@ def kind(layer: Any, method: str = "forward") -> str | None:
     function = getattr(type(layer), method, None)
     module = getattr(function, "__module__", None) or ""
     stock = module.startswith("paddle.nn.") or module.rpartition(".")[2] in _STOCK_FILES + _GEAR_FILES
-    if not stock or method in vars(layer) or hasattr(function, "__wrapped__") and not module.startswith("paddle.nn."):
+    if not stock or method in vars(layer) or (hasattr(function, "__wrapped__") and not module.startswith("paddle.nn.")):
         return None
     return str(function.__qualname__).partition(".")[0]  # type: ignore[union-attr]
 

@@ -98,8 +98,18 @@ class Model:
 class EmulatedState(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in "reversed capturing faulty launches default_stream_launches allocations synchronisations "
-        "current_device matrix_loads bank_conflicts".split()
+        for name in [
+            "reversed",
+            "capturing",
+            "faulty",
+            "launches",
+            "default_stream_launches",
+            "allocations",
+            "synchronisations",
+            "current_device",
+            "matrix_loads",
+            "bank_conflicts",
+        ]
     )
 
 

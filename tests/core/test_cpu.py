@@ -2,18 +2,22 @@
 
 import multiprocessing
 import os
+import platform
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from test_encoder import PLAIN, images_for
 
 from paddle_fused_vit import zoo
+from paddle_fused_vit.native.runner import Encoder
 from paddle_fused_vit.random_weights import random_weights
+from paddle_fused_vit.spec import ViT
 
 WIDE = replace(PLAIN, img_size=(80, 88), embed_dim=136, mlp_dim=300)
 
@@ -117,3 +121,57 @@ def test_isa_cap():
 def test_bad_thread_count(set_threads):
     with pytest.raises(ValueError, match="must be 1 to 1024, but got 0"):
         set_threads(0)
+
+
+def test_threads_default_to_a_containers_quota():
+    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip("this kernel allows no mount namespace in which to show a quota")
+    script = 'mount -t tmpfs none /sys/fs/cgroup && echo "50000 100000" > /sys/fs/cgroup/cpu.max && exec "$@"'
+    code = "import paddle_fused_vit as pfv; print(pfv.info()['threads'])"
+    assert subprocess.check_output(["unshare", "-rm", "sh", "-c", script, "sh", sys.executable, "-c", code]) == b"1\n"
+
+
+def test_thread_pool_under_tsan(tmp_path):
+    here, program = Path(__file__).parent, tmp_path / "stress"
+    sources = [here / "thread_pool_stress.cc", here.parents[1] / "csrc/cpu/thread_pool.cc"]
+    subprocess.run(
+        [
+            "c++",
+            "-std=c++17",
+            "-O1",
+            "-g",
+            "-fsanitize=thread",
+            "-pthread",
+            f"-I{here.parents[1] / 'csrc'}",
+            *sources,
+            "-o",
+            program,
+        ],
+        check=True,
+    )
+    # TSan's memory map does not fit the widest address randomisation.
+    assert subprocess.check_output(["setarch", platform.machine(), "-R", program]) == b"0 wrong\n"
+
+
+def test_too_many_tokens_are_refused_before_any_work(base):
+    spec = replace(PLAIN, any_size="crop", pos_embed=False)
+    with pytest.raises(ValueError, match="1 to 65536 patches of 8x8, but 100000x100000 has 156250000"):
+        base.encoder(spec, random_weights(spec)).native.plan(
+            base.core.Call((0, "float32", (1, 3, 10**5, 10**5)), None, (0, 1, False))
+        )
+
+
+@pytest.mark.slow
+def test_offsets_past_2_to_the_31():
+    spec = replace(PLAIN, img_size=(512, 512), patch_size=128, embed_dim=8, depth=1)
+    encoder, images = Encoder(ViT(spec, random_weights(spec)), "fp32"), np.zeros((2800, 3, 512, 512), np.float32)
+    images[-1] = images_for(spec, 1)[0]
+    assert images[:-1].size > 2**31
+    np.testing.assert_array_equal(encoder(images, spec.readout)[-2:], encoder(images[-2:], spec.readout))
+
+
+def test_a_gpu_in_a_cpu_only_build_gets_the_command_that_rebuilds(base):
+    if base.core.cuda_version():
+        pytest.skip("this build has CUDA")
+    with pytest.raises(ValueError, match=r"built without CUDA, because .*FUSED_VIT_CUDA=1 pip install"):
+        replace(base, device=0, kernel=None).encoder(PLAIN, random_weights(PLAIN))

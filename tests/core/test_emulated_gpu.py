@@ -41,8 +41,9 @@ def test_the_route_that_timing_picks_is_right(base, precision):
 
 
 def test_a_new_shape_can_be_captured(base, state):
-    model = encoder(base, "fp16")
-    state.capturing = 1  # the model aborts on any allocation or wait from here on
+    model, other = encoder(base, "fp16"), encoder(base, "fp16")
+    state.capturing = 1  # the software model aborts on any allocation, plain free or wait from here on
+    del other
     assert np.isfinite(model(images_for(PLAIN))).all()
 
 
@@ -124,3 +125,13 @@ def test_a_changed_word_spoils_the_output_without_a_wait(base, state):
         assert np.isnan(output).sum() == 70 * changed
     assert state.synchronisations == waits
     library.fv_watch_destroy(watch)
+
+
+def test_another_major_version_of_cuda_gets_the_command_that_rebuilds(base):
+    library = ctypes.CDLL(base.core.__file__)
+    library.fv_last_error.restype = ctypes.c_char_p
+    assert library.fv_require_cuda(12) == 0
+    assert library.fv_require_cuda(11) != 0
+    assert (
+        b"with CUDA 11, but paddle_fused_vit with CUDA 12. Put nvcc 11 on the PATH. Rebuild" in library.fv_last_error()
+    )

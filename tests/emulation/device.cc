@@ -19,6 +19,7 @@ struct State {
 constexpr int kCapabilities[] = {80, 75, 61, 70, 86, 90};
 constexpr size_t kMaxSharedBytes = 99 << 10;  // sm_86's, the least among sm_80 and newer
 
+cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 std::map<void*, size_t> allowed_shared_bytes;
 
 void stall(int64_t& counter) {
@@ -96,7 +97,14 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
   return cudaSuccess;
 }
 
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return cudaSuccess;
+}
+
 cudaError_t cudaFree(void* memory) {
+  emulation::require(!state.capturing || capture_mode == cudaStreamCaptureModeRelaxed,
+                     "a free during graph capture");
   std::free(memory);
   return cudaSuccess;
 }

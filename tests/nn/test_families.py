@@ -23,9 +23,7 @@ OPTIONS = {
 def two_blocks(monkeypatch):
     for name in FILES:
         module = zoo_module(name)
-        for root in {getattr(module, "VisionTransformer"), getattr(module, "DistilledVisionTransformer", None)} - {
-            None
-        }:  # noqa: B009
+        for root in {module.VisionTransformer, getattr(module, "DistilledVisionTransformer", None)} - {None}:
 
             def cut(self, *arguments, whole=root.__init__, **options):
                 whole(self, *arguments, **options | {"depth": 2})

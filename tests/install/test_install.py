@@ -1,0 +1,131 @@
+"""Installs into fresh environments, and uses the package from outside the checkout."""
+
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from samples import CAT, FIXTURES, SMALL_SIZES, small
+
+ROOT = Path(__file__).parents[2]
+UV = [sys.executable, "-m", "uv", "--quiet"]
+USE = """
+import copy, sys, numpy as np, paddle, paddle_fused_vit as pfv
+assert "site-packages" in pfv.__file__
+pfv.register()
+stored = np.load(sys.argv[1] + "/expected.npz")
+x, model = paddle.to_tensor(stored["images"]), pfv.FusedVisionTransformer(32, 8, 3, 10, 48, 2, 3, precision="int8")
+model.eval()
+paddle.jit.save(model, "saved", [paddle.static.InputSpec([None, 3, 32, 32])])
+for twin in (paddle.jit.load("saved"), *(paddle.jit.to_static(copy.deepcopy(model), full_graph=whole) for whole in (True, False))):
+    np.testing.assert_allclose(twin(x).numpy(), model(x).numpy(), atol=1e-5)
+"""
+
+
+class Environment:
+    def __init__(self, folder, version=None, **variables):
+        interpreter = shutil.which(f"python{version}") if version else sys.executable
+        if not interpreter or subprocess.run([interpreter, "-V"], capture_output=True).returncode:
+            pytest.skip(f"python{version} is not on the PATH")
+        subprocess.run([*UV, "venv", "--seed", "--python", interpreter, folder / "venv"], check=True)
+        self.folder, self.python = folder, folder / "venv/bin/python"
+        self.variables = os.environ | {"PYTHONPATH": "", "FUSED_VIT_CACHE": str(folder / "cache")} | variables
+
+    def install(self, *what):
+        subprocess.run([*UV, "pip", "install", "--python", self.python, *what], env=self.variables, check=True)
+
+    def run(self, *arguments, status=0):
+        result = subprocess.run(
+            [self.python, *arguments], cwd=self.folder, env=self.variables, capture_output=True, text=True
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        return result.stdout + result.stderr
+
+    def check_fused(self):
+        self.run("-c", USE, FIXTURES / "format1")
+        output = self.run(
+            "-m", "paddle_fused_vit.bench", "--model", "DeiT_tiny_patch16_224", "--precision", "auto", "--rounds", "1"
+        )
+        assert "RANDOM weights" in output and "fused auto" in output
+        return output
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The files that git would keep, as a repository of their own."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in subprocess.check_output(["git", "ls-files", "-coz", "--exclude-standard"], cwd=ROOT, text=True).split(
+        "\0"
+    )[:-1]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    subprocess.run(
+        "git init -q && git add -A && git -c user.name=test -c user.email=test@localhost commit -qm all",
+        shell=True,
+        cwd=folder,
+        check=True,
+    )
+    return folder
+
+
+def built(source, kind, environment):
+    """The wheel is built from the sdist, which shows that the sdist is whole."""
+    subprocess.run(
+        [
+            *UV,
+            "build",
+            *["--sdist"] * (kind == "tar.gz"),
+            "--python",
+            environment.python,
+            "--out-dir",
+            environment.folder / "dist",
+            source,
+        ],
+        check=True,
+    )
+    return next((environment.folder / "dist").glob(f"*.{kind}"))
+
+
+def test_wheel(source, tmp_path):
+    environment = Environment(tmp_path)
+    environment.install(f"{built(source, 'whl', environment)}[cpu]")
+    assert "PaddleClas: not installed: pip install paddleclas" in environment.check_fused()
+
+
+def test_without_a_compiler_or_paddle(source, tmp_path):
+    environment = Environment(tmp_path, CXX="", PATH=str(tmp_path / "venv/bin"))
+    environment.install(source)
+    (tmp_path / "model.pdparams").write_bytes(pickle.dumps(small().weights))
+    command = ["-m", "paddle_fused_vit"]
+    model = ["model", "--arch", json.dumps({"name": "DeiT_tiny_patch16_224", **SMALL_SIZES})]
+    assert "numbers were NOT checked" in environment.run(*command, "export", *model, "-o", "a.onnx")
+    assert "No optimised graph" in environment.run(*command, "inspect", "a.onnx")
+    environment.install("onnxruntime")
+    assert "Relative error" in environment.run(*command, "export", *model, "-o", "a.onnx", "--precision", "int8")
+    assert "MatMulInteger" in environment.run(*command, "inspect", "a.onnx", "--profile")
+    assert "cpu" in environment.run(*command, "compare", "a.onnx")
+    assert "on cpu, int8 on ONNX Runtime" in environment.run(*command, "predict", "a.onnx", CAT)
+    assert "installed without its kernels" in environment.run(*command, "predict", *model, CAT, status=1)
+    assert "PROBLEM" not in environment.run(*command, "doctor")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("version", "paddle", "kind"), [("3.10", "3.0.0", "whl"), ("3.13", "3.3.1", "tar.gz")])
+def test_other_versions(source, tmp_path, version, paddle, kind):
+    environment = Environment(tmp_path, version)
+    environment.install(built(source, kind, environment), f"paddlepaddle=={paddle}", "setuptools")
+    environment.check_fused()
+
+
+@pytest.mark.slow
+def test_from_git_beside_paddleclas_and_its_pins(source, tmp_path):
+    environment = Environment(tmp_path, "3.11")
+    environment.install("paddlepaddle==3.2.2", "paddleclas==2.6.0")
+    before = set(environment.run("-m", "pip", "freeze").splitlines())
+    environment.run("-m", "pip", "install", f"git+file://{source}")
+    assert before <= set(environment.run("-m", "pip", "freeze").splitlines())
+    assert "PaddleClas: " not in environment.check_fused()

@@ -1,0 +1,138 @@
+"""Providers that can't run here, against a fake that behaves as ONNX Runtime documents them."""
+
+import json
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import pytest
+from samples import FIXTURES, PHOTOS, damaged, noise, small
+
+import paddle_fused_vit as pfv
+from paddle_fused_vit import reference
+from paddle_fused_vit.notice import Notice
+from paddle_fused_vit.onnx import analysis, session
+from paddle_fused_vit.onnx.metadata import KEY, Metadata
+from paddle_fused_vit.onnx.session import ProviderError, Session
+
+CPU, CUDA, DML = "CPUExecutionProvider", "CUDAExecutionProvider", "DmlExecutionProvider"
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return pfv.export_onnx(small(), tmp_path_factory.mktemp("onnx") / "a.onnx")
+
+
+@pytest.fixture
+def wheel(monkeypatch):
+    """Lists a provider that works, that raises on start, or that ONNX Runtime silently swaps for the CPU."""
+    real, opened = onnxruntime.InferenceSession, []
+
+    def install(name, behaviour="works"):
+        class Fake(real):
+            def __init__(self, path, settings, providers, enable_fallback):
+                assert not enable_fallback
+                (self.provider, self.options), self.settings, self.busy = providers[0], settings, threading.Lock()
+                if self.provider == name and behaviour == "raises":
+                    raise RuntimeError("no adapter")
+                super().__init__(path, settings, [CPU])
+                opened.append(self)
+
+            def get_providers(self):
+                return [CPU] if behaviour == "swaps" else [self.provider, CPU]
+
+            def run(self, *arguments):
+                assert self.busy.acquire(blocking=False), "two threads are in one session"
+                time.sleep(0.002)
+                self.busy.release()
+                return super().run(*arguments)
+
+        monkeypatch.setattr(onnxruntime, "InferenceSession", Fake)
+        monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [name, CPU])
+        monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+        return opened
+
+    return install
+
+
+def test_a_provider_that_is_not_installed(path):
+    with pytest.raises(
+        ProviderError, match="no directml provider.*pip uninstall -y onnxruntime && pip install onnxruntime-directml"
+    ):
+        Session(path, "directml")
+    assert Session(path).provider == "cpu"
+
+
+@pytest.mark.parametrize(("behaviour", "reason"), [("raises", "no adapter"), ("swaps", f"chose {CPU}")])
+def test_only_auto_falls_back_and_it_says_so(path, wheel, behaviour, reason):
+    wheel(CUDA, behaviour)
+    with pytest.raises(ProviderError, match=f"The cuda provider did not start.*{reason}"):
+        pfv.Predictor(path, provider="cuda")
+    with pytest.warns(Notice, match=f"{reason}.*Falling back"):
+        assert pfv.Predictor(path).runs_on == "cpu, fp32 on ONNX Runtime"
+    assert [(trial.provider, trial.failure is None) for trial in analysis.compare(path, 1, 0)] == [
+        ("cpu", True),
+        ("cuda", False),
+    ]
+
+
+def test_cuda_computes_in_the_files_precision(path, wheel):
+    opened = wheel(CUDA)
+    assert Session(path).provider == "cuda"
+    assert opened[0].options == {"use_tf32": "0"}
+
+
+def test_directml(path, wheel):
+    opened = wheel(DML)
+    running = Session(path, "directml", pinned_batch=4)
+    (fake,) = opened
+    assert not fake.settings.enable_mem_pattern
+    assert fake.settings.execution_mode == onnxruntime.ExecutionMode.ORT_SEQUENTIAL
+    assert "device_id" not in fake.options
+    assert fake.get_inputs()[0].shape[0] == 4
+    with ThreadPoolExecutor(4) as pool:
+        for batch, result in enumerate(
+            pool.map(lambda batch: running.run_batch({"images": noise(batch)}), range(1, 10)), 1
+        ):
+            np.testing.assert_allclose(result["logits"], reference.forward(*small(), noise(batch)), atol=1e-4)
+
+
+def test_rival_wheels_are_named(path, monkeypatch):
+    monkeypatch.setattr(session, "installed_wheels", lambda: ["onnxruntime", "onnxruntime-gpu"])
+    cure = "pip uninstall -y onnxruntime onnxruntime-gpu, then install only one"
+    with pytest.warns(Notice, match=cure), pytest.raises(ProviderError, match=cure):
+        Session(path, "cuda")
+
+
+def test_a_file_exported_in_format_1():
+    stored = np.load(FIXTURES / "format1/expected.npz")
+    np.testing.assert_allclose(
+        Session(FIXTURES / "format1/model.onnx").run({"images": stored["images"]})["logits"], stored["auto"], atol=1e-4
+    )
+    predictor = pfv.Predictor(FIXTURES / "format1/model.onnx")
+    assert predictor.preprocessing == pfv.Preprocessing(
+        32, (32, 32), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "bicubic"
+    )
+    assert predictor.predict(PHOTOS[0], 1)[0]["label_names"] == [str(stored["cat"])]
+
+
+def test_damage_to_the_metadata_gives_a_clear_error(fuzz_rounds):
+    spec, chance = small().spec, random.Random(0)
+    whole = Metadata("classifier", "fp32", spec.preprocessing, spec.labels[:2]).to_properties()[KEY]
+    for _ in range(fuzz_rounds):
+        fields = json.loads(whole)
+        table = chance.choice([fields, fields["preprocessing"]])
+        table[chance.choice(list(table))] = chance.choice(
+            [None, -1, 1e999, 10**400, "x", [], [[1]], {}, [1, 2, 3], [0.5], True]
+        )
+        for text in (damaged(whole.encode(), chance).decode("latin-1"), json.dumps(fields)):
+            try:
+                settings = Metadata.from_properties({KEY: text}, "a.onnx").preprocessing
+                assert settings is None or min(settings.crop) > 0
+            except ValueError as error:
+                assert "a.onnx" in str(error)
+    with pytest.raises(ValueError, match="is in format 2, but"):
+        Metadata.from_properties({KEY: '{"format": 2}'}, "a.onnx")

@@ -1,0 +1,262 @@
+"""Checkpoints as people have them, written by Paddle itself."""
+
+import os
+import pickle
+import random
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import numpy as np
+import paddle
+import pytest
+from helpers import python
+from samples import SMALL_SIZES, damaged, noise, small
+
+import paddle_fused_vit as pfv
+from paddle_fused_vit import reference, sources, zoo
+from paddle_fused_vit.notice import Notice
+from paddle_fused_vit.random_weights import random_weights
+from paddle_fused_vit.sources import checkpoint, pdparams
+from paddle_fused_vit.spec import ViT
+
+TINY = "DeiT_tiny_patch16_224"
+ARCH = {"name": TINY, **SMALL_SIZES}
+VIT = small()
+
+
+def save(path, weights=VIT.weights, prefix="", dtype="float32", **options):
+    state = {prefix + name: paddle.to_tensor(array).astype(dtype) for name, array in weights.items()}
+    paddle.save(state, str(path), **options)
+    return path
+
+
+def assert_holds(vit, expected=VIT, tolerance=0):
+    assert vit.spec.computation == expected.spec.computation
+    for name, array in expected.weights.items():
+        np.testing.assert_allclose(vit.weights[name], array, rtol=tolerance, atol=tolerance / 1000)
+
+
+@pytest.mark.parametrize("given", ["模型 v1.2/best model.pdparams", "模型 v1.2/best model", "模型 v1.2"])
+def test_paths(tmp_path, given):
+    save(tmp_path / "模型 v1.2/best model.pdparams")
+    assert_holds(sources.read(tmp_path / given, ARCH))
+
+
+@pytest.mark.parametrize("prefix", ["backbone.", "Student.", "model.", "Student.backbone."])
+def test_prefixes_and_extra_keys(tmp_path, prefix):
+    weights = {prefix + name: array for name, array in VIT.weights.items()} | {
+        "loss.centers": noise(1),
+        "head.weight": noise(2),
+    }
+    assert_holds(sources.read(save(tmp_path / "a.pdparams", weights), ARCH))
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [({"dtype": "float16"}, 2**-11), ({"dtype": "bfloat16"}, 2**-7), ({"protocol": 2}, 0), ({"protocol": 3}, 0)],
+)
+def test_types_and_protocols(tmp_path, options, tolerance):
+    assert_holds(sources.read(save(tmp_path / "a.pdparams", **options), ARCH), tolerance=tolerance)
+
+
+def test_nested_split_and_protocol_5(tmp_path):
+    paddle.save(
+        {"model": {name: paddle.to_tensor(array) for name, array in VIT.weights.items()}, "epoch": 3},
+        str(tmp_path / "a.pdparams"),
+    )
+    assert_holds(sources.read(tmp_path / "a", ARCH))
+    state = {name: np.asfortranarray(array) for name, array in VIT.weights.items()}
+    state["head.weight@@.0"], state["head.weight@@.1"] = np.split(state.pop("head.weight").ravel(), [100])
+    state["UnpackBigParamInfor@@"] = {
+        "head.weight": {"OriginShape": (48, 10), "slices": ["head.weight@@.0", "head.weight@@.1"]}
+    }
+    for protocol in (4, 5):
+        (tmp_path / "b.pdparams").write_bytes(pickle.dumps(state, protocol))
+        assert_holds(sources.read(tmp_path / "b", ARCH))
+    np.testing.assert_array_equal(
+        paddle.load(str(tmp_path / "b.pdparams"))["head.weight"].numpy(), VIT.weights["head.weight"]
+    )
+
+
+def test_several_models_or_files(tmp_path):
+    other = ViT(VIT.spec, random_weights(VIT.spec, 1))
+
+    def both(first, second):
+        weights = {
+            f"{role}.{name}": array
+            for role, vit in ((first, other), (second, VIT))
+            for name, array in vit.weights.items()
+        }
+        return save(tmp_path / f"{first}.pdparams", weights)
+
+    with pytest.warns(Notice, match="Using the student"):
+        assert_holds(sources.read(both("Teacher", "Student"), ARCH))
+    assert_holds(sources.read(tmp_path / "Teacher", ARCH, prefix="Teacher"), other)
+    with pytest.raises(ValueError, match="'Left.', 'Right.'. Pass one of these as prefix"):
+        sources.read(both("Left", "Right"), ARCH)
+    with pytest.raises(ValueError, match="Name one of Left.pdparams, Teacher.pdparams"):
+        sources.read(tmp_path, ARCH)
+    save(tmp_path / "best_model.pdparams")
+    with pytest.warns(Notice, match="Using best_model.pdparams"):
+        assert_holds(sources.read(tmp_path, ARCH))
+
+
+@pytest.fixture
+def detect(monkeypatch, tmp_path):
+    """From shapes alone, so that the largest models cost nothing."""
+
+    def detect(spec, file="a.pdparams", without=()):
+        tensors = {
+            name: np.broadcast_to(np.float32(0), shape)
+            for name, shape in spec.weight_shapes().items()
+            if not name.startswith(without)
+        }
+        monkeypatch.setattr(pdparams, "read", lambda path: tensors)
+        monkeypatch.setattr(checkpoint, "take", lambda *_: {})
+        return checkpoint.read(tmp_path / file, None, None).spec
+
+    return detect
+
+
+@pytest.mark.parametrize("name", [name for name in zoo.ZOO if name not in (zoo.AESTHETIC, "EVA_vit_giant_patch14")])
+def test_the_architecture_and_class_count_are_read_from_the_weights(detect, name):
+    spec = zoo.spec_of(name, class_num=37)
+    assert detect(spec).computation == spec.computation
+    assert detect(spec, f"output/{name}/latest.pdparams") == spec
+
+
+def test_what_shapes_cannot_tell(detect):
+    assert detect(zoo.spec_of("ViT_base_patch16_224")).preprocessing is None  # DeiT-B's would fit too
+    assert detect(zoo.spec_of(TINY, img_size=320)).img_size == (320, 320)
+    with pytest.raises(ValueError, match="fits DeiT_small_patch16_224, MOCOV3_vit_small, which compute differently"):
+        detect(zoo.spec_of("DeiT_small_patch16_224"), without="head")
+    headless = detect(zoo.spec_of("CLIP_vit_large_patch14_224"), without=("head", "proj"))
+    assert (headless.head, headless.proj_dim, headless.classifies) == ((), 0, False)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"blocks.1.mlp.fc2.bias": None}, r"blocks\.1\.mlp\.fc2\.bias is missing"),
+        ({"head.weight": None}, "head.weight is missing"),
+        ({"norm.weight": np.ones(47, "f4")}, r"norm.weight has shape \[47\], not \[48\]"),
+        ({"blocks.0.attn.q_bias": np.ones(48, "f4")}, "q_bias has no place"),
+        ({"cls_token": np.full((1, 1, 48), np.nan, "f4")}, "cls_token in .* holds NaN or infinity"),
+    ],
+)
+def test_a_bad_tensor_is_named(tmp_path, change, message):
+    weights = {name: array for name, array in (VIT.weights | change).items() if array is not None}
+    with pytest.raises(ValueError, match=message):
+        sources.read(save(tmp_path / "a.pdparams", weights), ARCH)
+
+
+class Command:
+    def __reduce__(self):
+        return os.mkdir, ("made_by_a_pickle",)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("a.pdopt", b"", "is the optimiser's state. The weights are in the .pdparams"),
+        ("a.pdiparams", b"", "is part of an exported static model"),
+        ("a.pdparams", b"", "is empty"),
+        ("a.pdparams", b"<html>", "is not a pickle"),
+        ("a.pdparams", b"PK\3\4", "is a zip archive"),
+        ("a.pdparams", pickle.dumps(VIT.weights)[:5000], "is cut short or damaged"),
+        ("a.pdparams", pickle.dumps({"conv.weight": noise(1)}), "holds no plain ViT"),
+        ("a.pdparams", pickle.dumps({"x": Command()}), "asks for posix.mkdir, but only arrays"),
+    ],
+    ids=range(8),
+)
+def test_files_that_are_no_weights(tmp_path, monkeypatch, file, content, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / file).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        sources.read(file)
+    assert os.listdir() == [file]
+
+
+def test_names_that_lead_nowhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "output").mkdir()
+    with pytest.raises(FileNotFoundError, match="There is no file output/best or output/best.pdparams"):
+        sources.read("output/best")
+    with pytest.raises(FileNotFoundError, match="Try ViT_base_patch16_224"):
+        sources.read("vit_base_patch16_224")
+
+
+def test_damage_gives_a_clear_error_or_a_model(tmp_path, fuzz_rounds):
+    arch = ARCH | {"embed_dim": 3, "depth": 1, "patch_size": 16, "in_chans": 1}
+    path, chance, refused = tmp_path / "a.pdparams", random.Random(0), 0
+    whole = save(path, random_weights(zoo.spec_of(**arch, class_num=2))).read_bytes()
+    for _ in range(fuzz_rounds):
+        path.write_bytes(damaged(whole, chance))
+        try:
+            sources.read(path, arch)
+        except ValueError as error:
+            assert str(path) in str(error)
+            refused += 1
+    assert fuzz_rounds // 2 < refused < fuzz_rounds
+
+
+def test_reading_needs_no_paddle(tmp_path):
+    code = f"import sys; from paddle_fused_vit import sources; sources.read(sys.argv[1], {ARCH}); print('paddle' in sys.modules)"
+    assert python(code, save(tmp_path / "a.pdparams")).stdout == "False\n"
+
+
+def test_another_size_keeps_the_prefix_tokens(tmp_path):
+    vit = small("DeiT_tiny_distilled_patch16_224")
+    table = paddle.to_tensor(vit.weights["pos_embed"][:, 2:]).reshape([1, 4, 4, 48]).transpose([0, 3, 1, 2])
+    table = paddle.nn.functional.interpolate(table, (3, 7), mode="bicubic").flatten(2).transpose([0, 2, 1])
+    wide = sources.read(vit, img_size=(24, 56))
+    np.testing.assert_allclose(
+        wide.weights["pos_embed"], np.concatenate([vit.weights["pos_embed"][:, :2], table.numpy()], 1), atol=1e-6
+    )
+    assert wide.spec.preprocessing.crop == (24, 56)
+    with pytest.raises(ValueError, match="position bias is for 32x32 images"):
+        sources.read(small("BEiTv2_vit_base_patch16_224"), img_size=64)
+    with pytest.raises(ValueError, match="up to 65536 patches"):
+        sources.read(vit, img_size=100000)
+
+
+def test_cae_starts_from_a_pretraining_checkpoint(tmp_path):
+    options = SMALL_SIZES | {"class_num": 10, "use_mean_pooling": False, "use_shared_rel_pos_bias": True}
+    before = small("cae_base_patch16_224", **options).weights
+    paddle.save(
+        {"model": {f"encoder.{name}": paddle.to_tensor(array) for name, array in before.items()}},
+        str(tmp_path / "a.pdparams"),
+    )
+    model = pfv.Fused_cae_base_patch16_224(str(tmp_path / "a"), class_num=10, use_rel_pos_bias=True, **SMALL_SIZES)
+    np.testing.assert_array_equal(model.fc_norm.bias.numpy(), before["norm.bias"])
+    np.testing.assert_array_equal(
+        model.blocks[1].attn.relative_position_bias_table.numpy(), before["rel_pos_bias.relative_position_bias_table"]
+    )
+
+
+def test_published_weights_come_through_paddleclas_cache(tmp_path, monkeypatch):
+    spec, file = zoo.spec_of(TINY), zoo.url_of(TINY).rpartition("/")[2]
+    vit, requests = ViT(spec, random_weights(spec)), []
+    whole = save(tmp_path / "served" / file, vit.weights).read_bytes()
+
+    class Handler(SimpleHTTPRequestHandler):
+        def copyfile(self, source, output):
+            requests.append(self.path)
+            output.write(whole[:1000] if len(requests) == 1 else whole)
+
+    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path / "served")) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(zoo, "url_of", lambda *_: f"http://127.0.0.1:{server.server_port}/{file}")
+        with pytest.raises(OSError, match=f"Can't download .* save it as {tmp_path}/.paddleclas/weights/{file}"):
+            pfv.load(TINY)
+        assert not os.listdir(tmp_path / ".paddleclas/weights")
+        models = [pfv.load(TINY), pfv.Fused_DeiT_tiny_patch16_224(pretrained=True)]
+        server.shutdown()
+    assert len(requests) == 2
+    for model in models:
+        x = noise(1, (224, 224))
+        np.testing.assert_allclose(model(paddle.to_tensor(x)).numpy(), reference.forward(*vit, x), atol=1e-3)
+        assert model.spec.labels[1] == "goldfish, Carassius auratus"

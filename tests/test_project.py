@@ -1,0 +1,97 @@
+"""Imports point one way, and the README's examples run."""
+
+import ast
+import os
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from samples import CAT
+
+from paddle_fused_vit import zoo
+from paddle_fused_vit.random_weights import random_weights
+
+ROOT = Path(__file__).parents[1]
+# A module may import from its own line and from those above it.
+LAYERS = [
+    "spec notice labels",
+    "zoo reference resample description random_weights",
+    "images sources native",
+    "runtime",
+    "nn onnx",
+    "backends",
+    "predictor __init__",
+    "bench",
+    "cli __main__ bench/__main__",
+]
+RANK = {name: rank for rank, line in enumerate(LAYERS) for name in line.split()}
+CXX_MAY_INCLUDE = {
+    "core": {"core", "cpu", "cuda"},
+    "cpu": {"core", "cpu"},
+    "cuda": {"core", "cpu", "cuda"},
+    "python": {"core"},
+    "paddle": {"core", "paddle"},
+}
+
+
+def test_python_imports_point_one_way():
+    package = ROOT / "paddle_fused_vit"
+    for path in package.rglob("*.py"):
+        parts = path.relative_to(package).with_suffix("").parts
+        tree, rank = ast.parse(path.read_text()), RANK.get("/".join(parts), RANK[parts[0]])
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                for name in [node.module.partition(".")[0]] if node.module else [alias.name for alias in node.names]:
+                    assert RANK.get(name, RANK["__init__"]) <= rank, f"{path} imports {name}"
+        if parts[0] != "nn" and parts != ("sources", "probe"):
+            assert not re.search(r"^(import|from) paddle\b", path.read_text(), re.M), (
+                f"{path} imports Paddle when it is loaded"
+            )
+
+
+def test_cxx_includes_point_one_way():
+    for path in (ROOT / "csrc").glob("*/*"):
+        text = path.read_text()
+        assert set(re.findall(r'#include "(\w+)/', text)) <= CXX_MAY_INCLUDE[path.parent.name], path
+        assert path.parent.name != "cuda" or path.name == "ptx.h" or not re.search(r"\basm\b", text), path
+
+
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / name).read_text(), re.S)
+
+
+def test_the_readmes_examples(tmp_path):
+    """PaddleClas's cache holds made-up weights in the place of the published ones."""
+    cache = tmp_path / ".paddleclas/weights"
+    cache.mkdir(parents=True)
+    (cache / "ViT_base_patch16_224_pretrained.pdparams").write_bytes(
+        pickle.dumps(random_weights(zoo.spec_of("ViT_base_patch16_224")))
+    )
+    (tmp_path / "photo.jpg").write_bytes(Path(CAT).read_bytes())
+    (tmp_path / ".cache").symlink_to(Path.home() / ".cache")
+    options = {
+        "cwd": tmp_path,
+        "env": os.environ | {"HOME": str(tmp_path)},
+        "check": True,
+        "text": True,
+        "stdout": subprocess.PIPE,
+    }
+    subprocess.run([sys.executable, "-c", "\n".join(blocks("README.md", "python"))], **options)
+    commands = [
+        line
+        for block in blocks("README.md", "sh")
+        for line in block.splitlines()
+        if line.startswith("paddle-fused-vit")
+    ]
+    assert " cat" in subprocess.run(["sh", "-ec", "\n".join(commands)], **options).stdout
+
+
+@pytest.mark.parametrize("language", ["python", "sh"])
+def test_the_chinese_readme_has_the_same_examples(language):
+    english, chinese = (
+        [re.sub(r" *#.*", "", block) for block in blocks(name, language)] for name in ("README.md", "README.zh-CN.md")
+    )
+    assert english and english == chinese
