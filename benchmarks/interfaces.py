@@ -42,7 +42,8 @@ def once_s(call: Callable[[], Any]) -> float:
 
 
 def in_new_process(code: str) -> list[float]:
-    memory = "import re; mb = lambda key: int(re.findall(key + r':\\s*(\\d+)', open('/proc/self/status').read())[0]) * 1024e-6"
+    memory = "import re, pathlib; status = pathlib.Path('/proc/self/status').read_text\n"
+    memory += "def mb(key): return int(re.findall(key + r':\\s*(\\d+)', status())[0]) * 1024e-6"
     result = subprocess.run([sys.executable, "-c", f"{memory}\n{code}"], capture_output=True, text=True, check=True)
     return [float(number) for number in re.split(r"\s+", result.stdout.strip())]
 
@@ -54,7 +55,7 @@ def layers(stock: Any) -> Figures:
         eager, static = pfv.load(source), paddle.jit.to_static(pfv.load(source), full_graph=True)
         yield from zip(
             (f"{name} eager, ms", f"{name} static, ms"),
-            medians_ms(partial(eager, x), partial(static, x), rounds=30),
+            medians_ms(partial(eager.forward, x), partial(static, x), rounds=30),
             strict=True,
         )
 
@@ -104,7 +105,7 @@ def pictures(paths: list[str], folder: Path) -> Figures:
     for name, source, count in (("ViT-B", BASE, 48), ("ViT-tiny", TINY, 200)):
         model, predictor = pfv.load(source), pfv.Predictor(source)
         like_opencv = pfv.Predictor(source, preprocessing={"antialias": False})
-        runs = {"model alone": (partial(model, x), 8)}
+        runs = {"model alone": (partial(model.forward, x), 8)}
         for kind, files in (("JPEGs", paths[:count]), ("12-megapixel JPEGs", large)):
             runs[f"Predictor on {kind}"] = (partial(predictor.predict, files), len(files))
             runs[f"Predictor on {kind}, resized as OpenCV does"] = (partial(like_opencv.predict, files), len(files))
@@ -124,9 +125,11 @@ def memory(paths: list[str]) -> Figures:
             ("layer after drop_float_weights", "pfv.load({}); model.drop_float_weights()"),
         ):
             tiny, base = (make.format(f"{source!r}, precision={precision!r}") for source in (TINY, BASE))
-            code = f"import paddle_fused_vit as pfv; model = {tiny}; first = model; before = mb('VmRSS'); model = {base}; print(mb('VmRSS') - before)"
+            code = f"import paddle_fused_vit as pfv; model = {tiny}; first = model; before = mb('VmRSS')\n"
+            code += f"model = {base}; print(mb('VmRSS') - before)"
             yield f"ViT-B {precision}, resident in a {name}, MB", in_new_process(code)[0]
-    code = f"import paddle, paddle_fused_vit as pfv; m = pfv.load({TINY!r}, img_size=32); x = paddle.ones([1, 3, 32, 32])\n"
+    code = f"import paddle, paddle_fused_vit as pfv; m = pfv.load({TINY!r}, img_size=32)\n"
+    code += "x = paddle.ones([1, 3, 32, 32])\n"
     code += "for n in (100, 10000):\n    all(m(x) is not None for _ in range(n)); print(mb('VmRSS'))"
     yield from zip(
         ("resident after 100 calls, MB", "resident after 10,000 more, MB"), in_new_process(code), strict=True

@@ -18,7 +18,7 @@ from paddle_fused_vit.native import core
 from paddle_fused_vit.random_weights import random_weights
 from paddle_fused_vit.spec import ViT
 
-DINO = {
+DINO: dict[str, Any] = {
     "img_size": 518,
     "patch_size": 14,
     "embed_dim": 384,

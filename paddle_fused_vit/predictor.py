@@ -97,7 +97,7 @@ class Predictor:
             settings = Preprocessing(**{"crop": (height, width), **given})
         if settings is None:
             raise ValueError(
-                "The weights don't say how this model's pictures were prepared, and models with the same layers differ. "
+                "The weights don't say how pictures were prepared, and models with the same layers differ in that. "
                 "Pass its arch, such as ViT_base_patch16_224 or DeiT_base_patch16_224, or its resize, mean and std."
             )
         if (len(settings.mean), *settings.crop) != (channels, height, width):
@@ -115,7 +115,7 @@ class Predictor:
     def __reduce__(self) -> tuple[Any, ...]:
         """A file or name is read again where this is unpickled. A layer's weights travel with it."""
         named = isinstance(self._source["source"], str | os.PathLike)
-        source = self._source if named else {"source": sources.read(**self._source)}  # type: ignore[arg-type]
+        source = self._source if named else {"source": sources.read(**self._source)}
         extras = {"labels": self.labels or None, "preprocessing": self.preprocessing}
         return partial(type(self), **source, **self._settings, **extras), ()  # type: ignore[arg-type]
 

@@ -242,7 +242,9 @@ ZOO: dict[str, Row] = {
 
 
 def suggest(name: str) -> str:
-    return f"Try {', '.join(get_close_matches(name, ZOO) or ZOO)}."
+    by_lower_case = {known.lower(): known for known in ZOO}
+    close = [by_lower_case[match] for match in get_close_matches(name.lower(), by_lower_case)]
+    return f"Try {', '.join(close or ZOO)}."
 
 
 def find(name: str) -> str:

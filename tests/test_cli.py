@@ -128,7 +128,8 @@ def test_doctor(command, monkeypatch):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys; from paddle_fused_vit.cli import make_parser; make_parser().format_help(); print({'paddle', 'onnx', 'PIL', 'rich'} & set(sys.modules))"
+    code = "import sys; from paddle_fused_vit.cli import make_parser; make_parser().format_help()\n"
+    code += "print({'paddle', 'onnx', 'PIL', 'rich'} & set(sys.modules))"
     assert python(code).stdout == "set()\n"
 
 

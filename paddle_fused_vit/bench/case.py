@@ -32,7 +32,8 @@ class Case:
 
     def vit(self) -> ViT:
         if self.weights is None:
-            spec = zoo.spec_of(name := self.model or DEFAULT_MODEL, **self.options(name))
+            name = self.model or DEFAULT_MODEL
+            spec = zoo.spec_of(name, **self.options(name))
             return ViT(spec, random_weights(spec))
         describes_itself = sources.is_hub(self.weights)
         return at_picture_size(sources.read(self.weights, None if describes_itself else self.model))

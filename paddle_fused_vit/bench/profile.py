@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..native.runner import STAGES, Encoder
-from ..spec import ViT, ViTSpec
+from ..spec import Array, ViT, ViTSpec
 from .case import Case
 
 
@@ -23,7 +23,8 @@ def stage_flops(spec: ViTSpec) -> dict[str, int]:
 
 
 def profile(case: Case, vit: ViT, precision: str, seconds: float = 2) -> list[dict[str, Any]]:
-    encoder, images, runs = Encoder(vit, precision), case.inputs(vit), []
+    encoder, images = Encoder(vit, precision), case.inputs(vit)
+    runs: list[Array] = []
     end = time.perf_counter() + seconds
     while len(runs) < 3 or time.perf_counter() < end:
         runs.append(np.zeros(len(STAGES)))

@@ -7,13 +7,27 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+
 from ..bench import engines, report
 from ..bench.case import DEFAULT_MODEL, Case
 from ..bench.measure import count_steps, measure
 from ..bench.profile import profile
 from ..description import PRECISIONS
 from ..native import core
+from ..spec import ViT
 from .terminal import console, progress
+
+
+def run_case(
+    case: Case, vit: ViT, contenders: Sequence[engines.Engine], rounds: int, out: Console
+) -> list[dict[str, Any]]:
+    with progress() as bar:
+        task = bar.add_task("", total=count_steps(case, contenders, rounds))
+        results = measure(case, vit, contenders, rounds, lambda what: bar.update(task, description=what, advance=1))
+    records = report.rows(case, vit.spec, results)
+    report.show(out, records)
+    return records
 
 
 def bench(arguments: Namespace, peers: Sequence[engines.Engine] = ()) -> None:
@@ -49,13 +63,7 @@ def bench(arguments: Namespace, peers: Sequence[engines.Engine] = ()) -> None:
         case = replace(case, batch=batch)
         where = "the GPU" if case.device == "gpu" else f"{case.threads} threads of {document['machine']['processor']}"
         out.print(f"{title}, batch {batch}, on {where}")
-        with progress() as bar:
-            task = bar.add_task("", total=count_steps(case, contenders, arguments.rounds))
-            results = measure(
-                case, vit, contenders, arguments.rounds, lambda what: bar.update(task, description=what, advance=1)
-            )
-        record = asdict(case) | {"results": report.rows(case, vit.spec, results)}
-        report.show(out, record["results"])
+        record: dict[str, Any] = asdict(case) | {"results": run_case(case, vit, contenders, arguments.rounds, out)}
         if arguments.profile:
             record["profile"] = {precision: profile(case, vit, precision) for precision in precisions}
             for precision, stages in record["profile"].items():

@@ -33,7 +33,8 @@ def _paddle() -> str:
         raise RuntimeError("paddlepaddle and paddlepaddle-gpu overwrite each other. Uninstall both, then install one.")
     import paddle
 
-    return f"{paddle.__version__}, built for {f'CUDA {paddle.version.cuda()}' if paddle.is_compiled_with_cuda() else 'the CPU'}"
+    device = f"CUDA {paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else "the CPU"
+    return f"{paddle.__version__}, built for {device}"
 
 
 def _needs_paddle_and_kernels() -> None:

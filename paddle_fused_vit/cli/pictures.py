@@ -36,9 +36,8 @@ def _open_predictor(arguments: Namespace) -> Predictor:
     if arguments.backend:
         overrides["antialias"] = arguments.backend == "pil"
     keys = ("arch", "precision", "provider", "labels", "img_size", "prefix", "batch_size", "threads")
-    return Predictor(
-        arguments.source, preprocessing=overrides or None, **{key: getattr(arguments, key, None) for key in keys}
-    )
+    options = {key: value for key, value in vars(arguments).items() if key in keys}
+    return Predictor(arguments.source, preprocessing=overrides or None, **options)
 
 
 def _run(arguments: Namespace, kind: str, results: Callable[[Predictor, list[str], Any], Iterator[Record]]) -> int:

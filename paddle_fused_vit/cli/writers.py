@@ -33,7 +33,7 @@ def _cells(record: Record) -> Record:
 
 def _write_csv(file: TextIO, record: Record, first: bool) -> None:
     cells = _cells(record)
-    csv.writer(file).writerows([cells.keys()] * first + [cells.values()])  # type: ignore[list-item]
+    csv.writer(file).writerows([cells.keys()] * first + [cells.values()])
 
 
 def _write_jsonl(file: TextIO, record: Record, first: bool) -> None:

@@ -172,7 +172,7 @@ class FusedVisionTransformer(nn.Layer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._require_weights()
-        return vars(self)
+        return self.__dict__
 
     def stop_after(self, stop_layer_name: str) -> bool:
         """PaddleClas's RecModel calls this with names that no ViT has, and stock carries on."""

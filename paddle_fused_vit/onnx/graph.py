@@ -110,7 +110,7 @@ class StandardGraph:
         """Some of q, k and v. The scale is folded into q."""
         dim = self.spec.embed_dim
         columns = slice(parts.start * dim, parts.stop * dim)
-        scale = np.repeat(np.float32([self.spec.scale, 1, 1]), dim)[columns]
+        scale = np.repeat(np.array([self.spec.scale, 1, 1], np.float32), dim)[columns]
         bias = reference.qkv_bias(self.weights, name)
         return self.linear(
             x, self.weights[f"{name}.qkv.weight"][:, columns] * scale, None if bias is None else bias[columns] * scale

@@ -14,7 +14,7 @@ def rotation() -> Array:
     index = np.arange(_BLOCK)
 
     def parity(bits: Array) -> Array:
-        return (-1.0) ** sum(bits >> shift & 1 for shift in range(6))
+        return (-1.0) ** np.sum([bits >> shift & 1 for shift in range(6)], axis=0)
 
     return (parity(index & index >> 3 & 7)[:, None] * parity(index[:, None] & index) / 8).astype(np.float32)
 

@@ -31,7 +31,7 @@ class Metadata:
                     raise ValueError("labels must be a list of text")
                 preprocessing = None if settings is None else Preprocessing(**settings)
                 return cls(fields["kind"], fields["precision"], preprocessing, tuple(labels))
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
             raise ValueError(f"The metadata of {origin} is damaged ({error}). Export it again.") from error
         raise ValueError(
             f"{origin} is in format {version}, but this paddle_fused_vit reads format {FORMAT}. Upgrade it."

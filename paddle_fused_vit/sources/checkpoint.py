@@ -99,7 +99,7 @@ def _spec_for(name: str, given: dict[str, Any], tensors: Weights, retrieval: boo
         found |= {
             "init_values": float("blocks.0.gamma_1" in tensors),
             "use_abs_pos_emb": "pos_embed" in tensors,
-            "sin_pos_emb": False,
+            "sin_pos_emb": "pos_embed" in tensors,
             "use_rel_pos_bias": "blocks.0.attn.relative_position_bias_table" in tensors,
             "use_shared_rel_pos_bias": "rel_pos_bias.relative_position_bias_table" in tensors,
             "use_mean_pooling": "fc_norm.weight" in tensors,
@@ -117,12 +117,11 @@ def _choose(fitting: dict[str, ViTSpec], tensors: Weights, path: Path) -> ViTSpe
     """Narrows down by the tensors that are used, the row's own image size, and the names in the path."""
     words = f"{path.parent.parent.name}/{path.parent.name}/{path.stem}"
     used = {name: len(spec.weight_shapes().keys() & tensors.keys()) for name, spec in fitting.items()}
-    for preferred in (
-        lambda name: used[name] == max(used.values()),
-        lambda name: fitting[name].img_size == zoo.spec_of(name).img_size,
-        lambda name: re.search(rf"(?<![A-Za-z]){name}", words),
-    ):
-        fitting = {name: spec for name, spec in fitting.items() if preferred(name)} or fitting
+    merits = {
+        name: (used[name], spec.img_size == zoo.spec_of(name).img_size, bool(re.search(rf"(?<![A-Za-z]){name}", words)))
+        for name, spec in fitting.items()
+    }
+    fitting = {name: spec for name, spec in fitting.items() if merits[name] == max(merits.values())}
     specs = list(fitting.values())
     if len({spec.computation for spec in specs}) > 1:
         raise ValueError(f"{path} fits {', '.join(fitting)}, which compute differently. Pass one of them as arch.")

@@ -20,7 +20,7 @@ def is_fused(layer: Any) -> bool:
 
 
 def _part(parent: Any, at: str, key: str, *kinds: str) -> Any:
-    layer = getattr(parent, key, None)
+    layer: Any = getattr(parent, key, None)
     expect(layer, at + key, *kinds)
     if kind(layer) == "Dropout" and layer.p and layer.mode != "upscale_in_train":
         refuse(at + key, f"its mode {layer.mode} scales values in inference")

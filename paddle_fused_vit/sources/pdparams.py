@@ -118,7 +118,8 @@ def _flatten(node: Any, name: str) -> dict[str, Array]:
         return {name: node.build()}
     if not isinstance(node, dict):
         return {}
-    prefix, arrays = f"{name}." if name else "", {}
+    prefix = f"{name}." if name else ""
+    arrays: dict[str, Array] = {}
     for key, child in node.items():
         arrays |= _flatten(child, f"{prefix}{key}")
     for key, split in node.get("UnpackBigParamInfor@@", {}).items():

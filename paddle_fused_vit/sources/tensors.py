@@ -45,7 +45,7 @@ def take(spec: ViTSpec, tensors: Weights, origin: object) -> dict[str, Array]:
             return tensors.get(name, relative_position_index(spec.grid)).astype(np.int64)
         if tensors[name].dtype.name not in ("float16", "bfloat16", "float32", "float64"):
             raise ValueError(f"{name} in {origin} holds {tensors[name].dtype.name}, but weights must be floats.")
-        array = np.require(tensors[name], np.float32, "CA")
+        array = np.require(tensors[name], np.float32, ["C", "A"])
         if not np.isfinite(array).all():
             raise ValueError(f"{name} in {origin} holds NaN or infinity. Take an earlier checkpoint.")
         return array

@@ -21,7 +21,8 @@ stored = np.load(sys.argv[1] + "/expected.npz")
 x, model = paddle.to_tensor(stored["images"]), pfv.FusedVisionTransformer(32, 8, 3, 10, 48, 2, 3, precision="int8")
 model.eval()
 paddle.jit.save(model, "saved", [paddle.static.InputSpec([None, 3, 32, 32])])
-for twin in (paddle.jit.load("saved"), *(paddle.jit.to_static(copy.deepcopy(model), full_graph=whole) for whole in (True, False))):
+traced = [paddle.jit.to_static(copy.deepcopy(model), full_graph=whole) for whole in (True, False)]
+for twin in (paddle.jit.load("saved"), *traced):
     np.testing.assert_allclose(twin(x).numpy(), model(x).numpy(), atol=1e-5)
 """
 

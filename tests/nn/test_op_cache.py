@@ -7,7 +7,8 @@ from helpers import python
 
 from paddle_fused_vit.nn import glue
 
-USE = "import paddle, paddle_fused_vit as pfv; print(pfv.ops.layer_norm(paddle.arange(2.0, dtype='float32'), paddle.ones([2]), epsilon=0).tolist())"
+USE = """import paddle, paddle_fused_vit as pfv
+print(pfv.ops.layer_norm(paddle.arange(2.0, dtype="float32"), paddle.ones([2]), epsilon=0).tolist())"""
 
 
 def test_a_killed_build_then_eight_processes_at_once_then_no_compiler(tmp_path):
@@ -44,7 +45,7 @@ def test_errors_name_the_cure(tmp_path):
     )
     assert (
         "Point FUSED_VIT_CACHE at a folder that you can write to"
-        in python(USE, check=False, HOME="/proc", XDG_CACHE_HOME="", FUSED_VIT_CACHE="").stderr
+        in python(USE, check=False, XDG_CACHE_HOME="/proc/read-only", FUSED_VIT_CACHE="").stderr
     )
 
 

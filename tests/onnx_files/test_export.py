@@ -31,30 +31,8 @@ FAMILIES = {
     "aesthetic": small(zoo.AESTHETIC),
 }
 MINI_OPS = set(
-    [
-        "Add",
-        "Concat",
-        "Conv",
-        "Div",
-        "Expand",
-        "Gather",
-        "Gemm",
-        "LayerNormalization",
-        "MatMul",
-        "Mul",
-        "ReduceMean",
-        "Reshape",
-        "Sigmoid",
-        "Slice",
-        "Softmax",
-        "Split",
-        "Sqrt",
-        "Squeeze",
-        "Sub",
-        "Tanh",
-        "Transpose",
-        "Unsqueeze",
-    ]
+    "Add Concat Conv Div Expand Gather Gemm LayerNormalization MatMul Mul ReduceMean Reshape Sigmoid Slice Softmax "
+    "Split Sqrt Squeeze Sub Tanh Transpose Unsqueeze".split()
 )
 
 

@@ -121,7 +121,8 @@ def test_it_pickles(predictor):
 
 
 def test_a_real_model_sees_a_cat_without_paddle():
-    code = f"import sys, paddle_fused_vit as pfv; print(pfv.Predictor({TIMM_TINY!r}).predict(sys.argv[1], 1)[0]['label_names'], 'paddle' in sys.modules)"
+    code = f"import sys, paddle_fused_vit as pfv; (result,) = pfv.Predictor({TIMM_TINY!r}).predict(sys.argv[1], 1)\n"
+    code += "print(result['label_names'], 'paddle' in sys.modules)"
     assert python(code, CAT).stdout.endswith(" cat'] False\n")
 
 

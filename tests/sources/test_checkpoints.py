@@ -202,7 +202,8 @@ def test_damage_gives_a_clear_error_or_a_model(tmp_path, fuzz_rounds):
 
 
 def test_reading_needs_no_paddle(tmp_path):
-    code = f"import sys; from paddle_fused_vit import sources; sources.read(sys.argv[1], {ARCH}); print('paddle' in sys.modules)"
+    code = f"import sys; from paddle_fused_vit import sources; sources.read(sys.argv[1], {ARCH})\n"
+    code += "print('paddle' in sys.modules)"
     assert python(code, save(tmp_path / "a.pdparams")).stdout == "False\n"
 
 
