@@ -48,8 +48,11 @@ class UnreadableImageError(ValueError):
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[str]:
     seen.add(folder.resolve())
+    if not os.access(folder, os.R_OK | os.X_OK):
+        yield str(folder)  # reported as unreadable, like a file
+        return
     for entry in sorted(folder.iterdir()):
-        if entry.name.startswith((".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")):
+        if entry.name.startswith((".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")):
             continue
         if entry.is_dir():
             if entry.resolve() not in seen:
@@ -81,6 +84,16 @@ def name_of(image: Any) -> str | None:
     return image if isinstance(image, str) else None
 
 
+def snapshot(image: Any) -> Any:
+    """What another thread can decode later, though the caller reuses a buffer, closes a file or seeks on."""
+    if isinstance(image, Image.Image):
+        try:
+            return ImageOps.exif_transpose(image)  # a copy, even of an upright one
+        except Exception:  # prepare meets the same fault, and reports it in this picture's turn
+            return image
+    return image.copy() if isinstance(image, np.ndarray | bytearray) else image
+
+
 def _from_array(array: Array) -> Image.Image:
     if array.dtype not in (np.uint8, np.uint16) or array.shape[2:] not in ((), (1,), (3,), (4,)) or array.ndim < 2:
         raise ValueError(f"an array must be uint8 of [height, width, 3], but is {array.dtype} of {list(array.shape)}")
@@ -90,10 +103,10 @@ def _from_array(array: Array) -> Image.Image:
 
 def _to_mode(image: Image.Image, mode: str) -> Image.Image:
     """As a viewer shows it: 16 bits scaled to 8, and on white where it is transparent."""
-    if image.mode.startswith("I"):
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
         image = _from_array(np.asarray(image).clip(0, 65535).astype(np.uint16))
-    elif image.mode == "F":
-        raise ValueError("its pixels are floats, whose range is unknown")
+    elif image.mode in ("I", "F"):
+        raise ValueError("its pixels have 32 bits, whose range is unknown")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
@@ -168,7 +181,9 @@ def prepare(image: Any, settings: Preprocessing) -> Array:
         reason = (
             "it is no picture in a format that Pillow reads" if unknown else getattr(error, "strerror", None) or error
         )
-        raise UnreadableImageError(f"Can't read {name_of(image) or 'a picture'}: {str(reason).rstrip('.')}.") from error
+        raise UnreadableImageError(
+            f"Can't read {name_of(image) or 'a picture'}: {str(reason).rstrip('.') or type(error).__name__}."
+        ) from error
     mean, std = (np.array(values, np.float32)[:, None, None] for values in (settings.mean, settings.std))
     planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
     planes -= 255 * mean

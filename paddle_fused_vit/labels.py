@@ -21,7 +21,7 @@ def read_labels(path: str | os.PathLike[str]) -> tuple[str, ...]:
     text = charset_normalizer.from_path(Path(path).expanduser(), cp_isolation=_ENCODINGS, threshold=1).best()
     if text is None:
         raise ValueError(f"{path} is not text. Save the labels as UTF-8, one on each line.")
-    lines = list(filter(None, map(_unquoted, re.split(r"[\r\n]+", str(text)))))
+    lines = list(filter(None, map(_unquoted, re.split(r"[\r\n]+", str(text).replace("\xa0", " ")))))
     matches = list(filter(None, map(_INDEXED.fullmatch, lines)))
     names = {int(match[1]): _unquoted(match[2]) for match in matches}
     if len(matches) < len(lines) or 0 not in names:

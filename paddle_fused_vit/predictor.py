@@ -15,7 +15,7 @@ import numpy as np
 
 from . import backends, sources
 from .description import check_precision
-from .images import UnreadableImageError, find_images, name_of, prepare
+from .images import UnreadableImageError, find_images, name_of, prepare, snapshot
 from .labels import read_labels
 from .notice import notify
 from .onnx import options
@@ -49,7 +49,7 @@ class Predictor:
         precision: str = "auto",
         provider: str = "auto",
         *,
-        labels: str | os.PathLike[str] | Sequence[str] | None = None,
+        labels: str | os.PathLike[str] | Sequence[str] | Mapping[Any, str] | None = None,
         preprocessing: Preprocessing | Mapping[str, Any] | None = None,
         img_size: int | tuple[int, int] | None = None,
         prefix: str | None = None,
@@ -59,8 +59,10 @@ class Predictor:
         check_precision(precision)
         options.check_choice("provider", provider, options.PROVIDERS)
         for name, value in (("batch_size", batch_size), ("threads", threads)):
-            if value is not None and value < 1:
-                raise ValueError(f"{name} must be at least 1, but is {value}.")
+            if value is not None and not 1 <= value <= 1 << 16:
+                raise ValueError(f"{name} must be 1 to 65536, but is {value}.")
+        if isinstance(labels, Mapping):  # as a hub config's id2label
+            labels = [labels[key] for key in sorted(labels, key=int)]
         names = (
             read_labels(labels) if isinstance(labels, str | os.PathLike) else None if labels is None else tuple(labels)
         )
@@ -85,6 +87,8 @@ class Predictor:
                 f"There are {len(self.labels)} labels, but the model has {self._backend.class_num} classes."
             )
         self.batch_size = batch_size or self._backend.batch_size
+        if named and not sources.is_name(os.fspath(source)):
+            source = Path(source).expanduser().absolute()
         self._source = {"source": source, "arch": arch, "img_size": img_size, "prefix": prefix}
         self._settings = {"precision": precision, "provider": provider, "batch_size": batch_size, "threads": threads}
 
@@ -183,7 +187,7 @@ class Predictor:
         try:
             while True:
                 for image in islice(waiting, 2 * self.batch_size - len(ahead)):
-                    ahead.append((name_of(image), pool.submit(prepare, image, self.preprocessing)))
+                    ahead.append((name_of(image), pool.submit(prepare, snapshot(image), self.preprocessing)))
                 if not ahead:
                     return
                 batch = [ahead.popleft() for _ in range(min(self.batch_size, len(ahead)))]

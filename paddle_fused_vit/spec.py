@@ -77,8 +77,8 @@ class Preprocessing:
             raise ValueError(
                 f"mean and std need a number for each channel, with std above 0, but are {mean} and {std}."
             )
-        if max(std) > 10:
-            raise ValueError(f"mean and std are for pixels from 0 to 1, but std is {std}. Divide both by 255.")
+        if max(mean + std) > 10:
+            raise ValueError(f"mean and std are for pixels from 0 to 1, but are {mean} and {std}. Divide them by 255.")
         if self.interpolation not in ("bilinear", "bicubic"):
             raise ValueError(f"interpolation must be bilinear or bicubic, but is {self.interpolation!r}.")
 

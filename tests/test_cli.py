@@ -93,6 +93,8 @@ def test_ctrl_c_keeps_what_is_done(command, monkeypatch, suffix):
         (["predict", "model", "pictures", "--labels", "old.csv", "-o", "old.csv"], "is one of the inputs"),
         (["predict", "gone.pdparams", "pictures", "-o", "old.csv"], "There is no file gone.pdparams"),
         (["embed", "model", "pictures", "-o", "a.txt"], "must end in .npz or .jsonl or .csv"),
+        (["predict", "model", "pictures", "-o", "model.pdparams", "--format", "csv"], "so it is not replaced"),
+        (["predict", "model", "pictures", "--mean", 123, 116, 103], "Divide them by 255"),
         (["export", "model", "-o", "old.csv"], "ends in .onnx"),
         (["inspect", "model.pdparams"], "is no ONNX file"),
         (["bench", "--model", "ResNet50"], "no plain ViT of PaddleClas"),

@@ -23,8 +23,9 @@ def _output_kind(arguments: Namespace, default: str, suffixes: tuple[str, ...]) 
         raise ValueError(f"The output must end in .{' or .'.join(suffixes)}, or have a --format, but is {path}.")
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"The output must be a file in a folder that exists, but is {path}.")
-    inputs = (Path(name) for name in (arguments.source, getattr(arguments, "labels", None), *arguments.images) if name)
-    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+    if path.is_file() and path.suffix.lower()[1:] not in suffixes:  # it may be a picture or the model
+        raise ValueError(f"{path} exists and is no .{' or .'.join(suffixes)} file, so it is not replaced.")
+    if path.exists() and (labels := getattr(arguments, "labels", None)) and labels.exists() and path.samefile(labels):
         raise ValueError(f"{path} is one of the inputs, so it can't be the output.")
     return arguments.format or path.suffix.lower()[1:]
 

@@ -25,7 +25,7 @@ def fuse(model: nn.Layer, precision: str = "auto") -> nn.Layer:
         raise ValueError(f"This {type(model).__name__} holds no plain ViT of PaddleClas, so there is nothing to fuse.")
     fused = copy.deepcopy(model, copies)
     for part in filter(layer.is_fused, fused.sublayers(include_self=True)):
-        part.precision = precision
+        part._use_precision(precision)
     return fused
 
 
@@ -37,6 +37,11 @@ def _fuse_vit(vit: nn.Layer, at: str, precision: str, copies: dict[int, Any]) ->
     parts = {name: state[name] for name in spec.weight_shapes()} | {name: sublayers[name] for name in custom}
     copied = {name: copy.deepcopy(part, copies) for name, part in parts.items()}
     fused = FusedVisionTransformer.from_spec(spec, copied, precision)
+    # Whatever else the user has hung on the ViT comes along, so that no weight is lost.
+    for key in dict.fromkeys(name.partition(".")[0] for name in state):
+        if not hasattr(fused, key):
+            member = copy.deepcopy(getattr(vit, key), copies)
+            fused.register_buffer(key, member) if key in vit._buffers else setattr(fused, key, member)
     fused.train() if vit.training else fused.eval()
     for name in custom:
         for ours, theirs in zip(copied[name].sublayers(True), sublayers[name].sublayers(True), strict=True):

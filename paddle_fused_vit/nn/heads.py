@@ -40,6 +40,10 @@ class StepLayer(nn.Layer):
         return f"{self.step.op}, {self.step.outputs}"
 
 
+class Identity(nn.Identity):
+    """In the place of PaddleClas's own class of this name, by which its forward decides on `proj`."""
+
+
 def add_steps(root: nn.Layer, steps: Sequence[Step], tensors: Mapping[str, Tensor | nn.Layer]) -> list[str]:
     """Adds a layer for each step under its dotted name. Returns the sublayers of `root` to call."""
     for step in steps:

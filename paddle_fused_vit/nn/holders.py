@@ -24,10 +24,34 @@ class Holder(paddle.nn.Layer):
 
     register_forward_post_hook = register_forward_pre_hook
 
+    def seal(self) -> None:
+        self._sealed = True
+
+    def _refuse_if_sealed(self, name: str) -> None:
+        if vars(self).get("_sealed"):
+            refuse_change(f"{name} can't be added, replaced or removed")
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, paddle.nn.Layer):
-            refuse_change(f"{name} can't be replaced")
+        """A weight can be swapped for another, and Paddle keeps its own notes."""
+        swaps_weight = value is not None and any(
+            name in vars(self).get(table, ()) for table in ("_parameters", "_buffers")
+        )
+        if not (swaps_weight or name == "training" or (name.startswith("_") and name != "_epsilon")):
+            self._refuse_if_sealed(name)
         super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._refuse_if_sealed(name)
+        super().__delattr__(name)
+
+    def add_sublayer(self, name: str, sublayer: paddle.nn.Layer) -> paddle.nn.Layer:
+        self._refuse_if_sealed(name)
+        return super().add_sublayer(name, sublayer)
+
+    def add_parameter(self, name: str, parameter: paddle.Tensor) -> paddle.Tensor:
+        if name not in self._parameters:
+            self._refuse_if_sealed(name)
+        return super().add_parameter(name, parameter)
 
     def _apply(self, func: Any, *args: Any, **kwargs: Any) -> None:
         # Layer.to(dtype) would cast the integer index too, and round it.

@@ -76,8 +76,7 @@ class FusedVisionTransformer(nn.Layer):
     def _build(self, spec: ViTSpec, parts: Mapping[str, Any], precision: str) -> None:
         super().__init__()
         self.spec = spec
-        self._description = describe_encoder(spec, precision)
-        self._precision = precision
+        self._use_precision(precision)
         # to_static's bytecode mode can't follow a dataclass's properties, so forward reads none.
         self._grid, self._tokens, self._flops = spec.grid, spec.tokens, spec.flops
         self._pin: glue.Pin | None = None
@@ -92,41 +91,64 @@ class FusedVisionTransformer(nn.Layer):
         head = heads.add_steps(self, spec.head, parts)
         self._before_head = [name for name in head if name != "head"]
         if "head" not in head:
-            self.head = nn.Identity()
+            self.head = heads.Identity()
         if spec.distilled and not heads.add_steps(self, spec.head_dist, parts):
             self.head_dist = nn.Identity()
         self._neck = heads.add_steps(self, spec.neck, parts)
+        self._as_built = (spec, self._neck)
+        for part in self.sublayers():
+            if isinstance(part, Holder):
+                part.seal()
         self._watch()
         glue.load()
+
+    def __init_subclass__(cls) -> None:
+        if "forward_features" in vars(cls) and cls.forward is FusedVisionTransformer.forward:
+            refuse_change("forward does not call forward_features, and overriding that alone has no effect")
+
+    def _use_precision(self, precision: str) -> None:
+        self._description = describe_encoder(self.spec, precision)
+        self._precision = precision
 
     def _watch(self) -> None:
         watch.watch([*self.parameters(), *self._weights()], cast=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._sub_layers.pop("_stored", None)  # it serves the original's graphs
         self._watch()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(vars(self).get("_sub_layers", {}).get(name), Holder):
+    def _refuse_if_fused(self, name: str) -> None:
+        if name == "forward_features" or isinstance(vars(self).get("_sub_layers", {}).get(name), Holder):
             refuse_change(f"{name} can't be replaced")
+
+    def __delattr__(self, name: str) -> None:
+        self._refuse_if_fused(name)
+        super().__delattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._refuse_if_fused(name)
         super().__setattr__(name, value)
-        if name == "head" and "_neck" in vars(self) and self.spec.project:
-            # As in stock, a head that is put in later takes the tokens, and `proj` is skipped.
-            pooled = (Step("mean", "mean"),) if self.spec.head_readout else ()
-            self._neck[:0] = heads.add_steps(self, pooled, {})
-            self.spec = replace(self.spec, project=False, head_readout=None, neck=pooled + self.spec.neck)
+        if name == "head" and "_as_built" in vars(self):
+            self._adopt_head()
+
+    def add_sublayer(self, name: str, sublayer: nn.Layer) -> nn.Layer:
+        setattr(self, name, sublayer)
+        return sublayer
+
+    def _adopt_head(self) -> None:
+        spec, neck = self._as_built
+        # As in stock, any head but PaddleClas's own Identity takes the tokens, and `proj` is skipped.
+        if spec.project and (type(self.head).__name__ != "Identity" or type(self.head) is nn.Identity):
+            pooled = (Step("mean", "mean"),) if spec.head_readout else ()
+            neck = heads.add_steps(self, pooled, {}) + neck
+            spec = replace(spec, project=False, head_readout=None, neck=pooled + spec.neck)
+        self.spec, self._neck = replace(spec, labels=()), neck
 
     @property
     def precision(self) -> str:
-        """As it was asked for. `kernel` says what runs."""
+        """As it was asked for; `kernel` says what runs. fuse(model, precision) gives a copy in another."""
         return self._precision
-
-    @precision.setter
-    def precision(self, precision: str) -> None:
-        self._require_weights()
-        self._description = describe_encoder(self.spec, precision)
-        self._precision = precision
-        watch.forget(self.patch_embed.proj.weight)
 
     @property
     def kernel(self) -> tuple[str, str]:

@@ -12,7 +12,7 @@ from ..spec import ViT
 from . import checkpoint, hub, pdparams, published
 from .checkpoint import Arch
 
-__all__ = ["Arch", "is_hub", "read"]
+__all__ = ["Arch", "is_hub", "is_name", "read"]
 
 
 def read(
@@ -44,6 +44,11 @@ def is_hub(source: str) -> bool:
     if path.exists():
         return path.suffix == ".safetensors" or path.name == "config.json" or (path / "config.json").exists()
     return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and not path.parent.exists() and ".pd" not in path.suffix
+
+
+def is_name(source: str) -> bool:
+    """A model name or hub id, which means the same in any folder and on any machine."""
+    return not pdparams.exists(Path(source).expanduser())
 
 
 def _read_named(source: str, arch: Arch, prefix: str | None) -> ViT:

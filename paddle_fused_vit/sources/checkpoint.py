@@ -21,7 +21,7 @@ _LANDMARK = "patch_embed.proj.weight"
 
 def split_arch(arch: str | Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     arguments = {"name": arch} if isinstance(arch, str) else dict(arch)
-    if "name" not in arguments:
+    if not isinstance(arguments.get("name"), str):
         raise ValueError(f"arch needs a name, as in {{'name': 'ViT_base_patch16_224', ...}}, but is {arch}.")
     return zoo.find(arguments.pop("name")), {key: value for key, value in arguments.items() if key != "pretrained"}
 

@@ -1,5 +1,6 @@
 """Recognises Paddle's and PaddleClas's own layers, by name: a clone and the wheel have distinct classes."""
 
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from ..spec import Step
@@ -33,6 +34,8 @@ def expect(layer: Any, name: str, *kinds: str) -> str:
         refuse(name, "it has a forward hook, which would never run")
     found = kind(layer)
     if found not in kinds:
+        if type(vars(layer).get("forward")).__name__.endswith("StaticFunction"):
+            refuse(name, "it has been through to_static. Fuse it first, and trace the result")
         if found is None and any(base.__name__ in kinds for base in type(layer).__mro__):
             refuse(name, f"its forward is not that of the stock {kinds[0]}")
         refuse(name, f"it is a {type(layer).__name__}, not the stock {kinds[0]}")
@@ -44,7 +47,8 @@ def steps_of(layer: Any, name: str) -> tuple[Step, ...]:
     if has_hooks(layer):
         return (Step("custom", name),)
     if isinstance(getattr(layer, "step", None), Step):
-        return (Step(**vars(layer.step) | {"name": name}),)
+        inputs, outputs = layer.weight.shape if layer.step.op == "linear" else (0, layer.step.outputs)
+        return (replace(layer.step, name=name, inputs=inputs, outputs=outputs, bias=layer.bias is not None),)
     match kind(layer):
         case "Identity":
             return ()

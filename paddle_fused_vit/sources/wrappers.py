@@ -30,10 +30,23 @@ def _vit_spec(vit: Any, at: str) -> ViTSpec:
     if layer.is_fused(vit):
         if has_hooks(vit):
             refuse(at, "it has a forward hook, which would never run")
-        spec = vit.spec
-        before = tuple(step for step in spec.head if step.name.partition(".")[0] != "head")
-        head = (*before, Step("custom", "head"))
-        spec = replace(spec, head=head, head_dist=(Step("custom", "head_dist"),) * spec.distilled)
+        for method in ("forward", "forward_features"):
+            if (
+                getattr(function := getattr(vit, method), "dygraph_function", function).__qualname__
+                != f"FusedVisionTransformer.{method}"
+            ):
+                refuse(at, f"only Paddle can run its own {method}")
+
+        def as_they_are(*names: str) -> tuple[Step, ...]:
+            return tuple(Step("custom", name) for name in names)
+
+        spec = replace(
+            vit.spec,
+            pool=as_they_are(*vit._pool),
+            head=as_they_are(*vit._before_head, "head"),
+            head_dist=as_they_are("head_dist") * vit.spec.distilled,
+            neck=as_they_are(*vit._neck),
+        )
     else:
         spec = layer.read_spec(vit, at)
         probe.check(vit, spec, at)
@@ -42,7 +55,9 @@ def _vit_spec(vit: Any, at: str) -> ViTSpec:
         groups = (_known_steps(vit, at, [step.name]) if step.op == "custom" else (step,) for step in steps)
         return tuple(step for group in groups for step in group)
 
-    spec = replace(spec, head=expand(spec.head), head_dist=expand(spec.head_dist))
+    spec = replace(
+        spec, pool=expand(spec.pool), head=expand(spec.head), head_dist=expand(spec.head_dist), neck=expand(spec.neck)
+    )
     return spec if len(spec.labels) == spec.class_num else replace(spec, labels=())
 
 

@@ -189,3 +189,18 @@ def test_what_is_no_vit():
         pfv.fuse(small_vit(), "float16")
     with pytest.raises(ValueError, match="it fails by itself"):
         pfv.fuse(small_vit(epsilon=0.1))
+
+
+def test_extra_members_come_along():
+    stock = small_vit()
+    stock.aux = nn.Linear(48, 3)
+    stock.register_buffer("centre", paddle.ones([3]))
+    assert pfv.fuse(stock).state_dict().keys() == stock.state_dict().keys()
+
+
+def test_the_projection_returns_with_its_identity_head():
+    stock = small_foundation(return_embed=True, return_mean_embed=True)
+    fused = pfv.fuse(stock)
+    for head in (nn.Identity(), nn.Linear(48, 5), stock.head):
+        stock.head = fused.head = head
+        assert_same(fused(images()), stock(images()))

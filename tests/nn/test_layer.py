@@ -151,6 +151,14 @@ def test_parts_of_the_encoder_refuse_what_would_have_no_effect():
         lambda: fused.blocks[0].attn.register_forward_post_hook(print),
         lambda: setattr(fused.blocks[0].mlp, "act", nn.ReLU()),
         lambda: setattr(fused, "norm", nn.Identity()),
+        lambda: delattr(fused.blocks, "1"),
+        lambda: setattr(fused.blocks[0], "forward", print),
+        lambda: setattr(fused.blocks[0].attn, "scale", 1.0),
+        lambda: setattr(fused.blocks[0].attn.qkv, "bias", None),
+        lambda: fused.blocks[0].add_parameter("gamma_1", fused.norm.weight),
+        lambda: fused.add_sublayer("norm", nn.Identity()),
+        lambda: setattr(fused, "forward_features", print),
+        lambda: type("Pooled", (pfv.FusedVisionTransformer,), {"forward_features": print}),
         lambda: fused.stop_after("blocks[0]"),
     ):
         with pytest.raises(TypeError, match="runs as one op"):
@@ -179,7 +187,9 @@ def test_drop_float_weights(precision):
             attempt()
 
 
-def test_a_long_batch_goes_in_parts_that_ctrl_c_can_come_between(monkeypatch):
+def test_a_long_batch_goes_in_parts_that_ctrl_c_can_come_between(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     fused, sizes, run_op = pfv.fuse(small_vit()), [], paddle._C_ops._run_custom_op
     expected = fused(images(200))
 

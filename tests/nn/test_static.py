@@ -92,3 +92,18 @@ def test_models_saved_in_format_1(precision, bound):
     stored = np.load(FIXTURES / "format1/expected.npz")
     result = paddle.jit.load(str(FIXTURES / "format1" / precision))(paddle.to_tensor(stored["images"]))
     assert_same(result, stored[precision], 0, bound)
+
+
+def test_one_model_saved_in_two_quantised_precisions(tmp_path):
+    model = small_vit()
+    for precision in ("weight_only_int4", "int8"):
+        model = pfv.fuse(model, precision)
+        paddle.jit.save(model, str(tmp_path / precision), DYNAMIC_BATCH)
+        assert_same(
+            paddle.jit.load(str(tmp_path / precision))(images()), pfv.fuse(small_vit(), precision)(images()), 0, 1e-6
+        )
+    with pytest.raises(AttributeError):
+        model.precision = "fp32"  # a traced graph would not follow
+    assert_same(pfv.load(paddle.jit.to_static(model, full_graph=True))(images()), small_vit()(images()))
+    with pytest.raises(ValueError, match="Fuse it first"):
+        pfv.fuse(paddle.jit.to_static(small_vit(), full_graph=True))

@@ -184,3 +184,24 @@ def test_external_data(tmp_path, monkeypatch):
 def test_a_file_over_2_gb(tmp_path):
     spec = zoo.spec_of("MAE_vit_huge_patch14", img_size=32, patch_size=16, depth=29)
     assert check_external_data(tmp_path, ViT(spec, random_weights(spec))) > 2**31
+
+
+def test_a_changed_fused_layer_is_read_as_it_is_now(tmp_path):
+    class Rescaled(pfv.FusedVisionTransformer):
+        def forward(self, x):
+            return super().forward(2 * x - 1)
+
+    with pytest.raises(ValueError, match="only Paddle can run its own forward"):
+        pfv.export_onnx(Rescaled(**SMALL), tmp_path / "a.onnx")
+    model, x = pfv.load(FAMILIES["cae"]), noise(2)
+    model.head.bias = None
+    for norm in (paddle.nn.LayerNorm(48, 1e-3), paddle.nn.Identity()):
+        model.fc_norm = norm
+        np.testing.assert_allclose(
+            run(pfv.export_onnx(model, tmp_path / "a.onnx"), x)[0], model(paddle.to_tensor(x)).numpy(), atol=1e-4
+        )
+    model.head = paddle.nn.Linear(48, 10)
+    assert sources.read(model).spec.labels == ()
+    model.fc_norm = paddle.nn.ReLU()
+    with pytest.raises(ValueError, match="fc_norm: only Paddle can run this ReLU"):
+        pfv.export_onnx(model, tmp_path / "a.onnx")

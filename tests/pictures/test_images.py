@@ -126,8 +126,9 @@ def test_extreme_shapes(size):
         ("nowhere.jpg", "nowhere.jpg: No such file"),
         (np.zeros((9, 9, 3), np.float32), "must be uint8 of .* but is float32"),
         (np.zeros((3, 9, 9), np.uint8), r"but is uint8 of \[3, 9, 9\]"),
+        (Image.new("I", (9, 9), 200), "32 bits, whose range is unknown"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_unreadable(image, reason):
     with pytest.raises(UnreadableImageError, match=reason):
@@ -147,7 +148,7 @@ def test_folders(tmp_path):
 
 
 def test_statistics_for_bytes_are_refused():
-    with pytest.raises(ValueError, match="Divide both by 255"):
+    with pytest.raises(ValueError, match="Divide them by 255"):
         Preprocessing(256, (224, 224), (123.7, 116.3, 103.5), (58.4, 57.1, 57.4))
 
 

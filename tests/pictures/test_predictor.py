@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import python, small_vit
+from PIL import Image
 from samples import CAT, PHOTOS, TIMM_TINY, photo, small
 
 import paddle_fused_vit as pfv
@@ -56,6 +57,27 @@ def test_every_kind_of_input():
     )
     assert vectors.shape == (8, 48)
     assert (vectors == vectors[0]).all()
+
+
+def test_a_generator_may_reuse_its_buffer_or_close_its_file():
+    def frames():
+        buffer = np.empty((50, 60, 3), np.uint8)
+        for path in PHOTOS:
+            buffer[:] = photo(path).resize((60, 50))
+            yield buffer
+            with Image.open(path) as opened:
+                yield opened
+
+    predictor = pfv.Predictor(VIT, labels={index: str(-index) for index in reversed(range(10))})
+    np.testing.assert_array_equal(predictor.embed(frames()), [predictor.embed(frame)[0] for frame in frames()])
+    assert predictor.labels[:2] == ("0", "-1")
+
+
+def test_a_pickle_finds_its_file_from_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pickled = pickle.dumps(pfv.Predictor(pfv.export_onnx(VIT, "a.onnx")))
+    monkeypatch.chdir("/")
+    assert pickle.loads(pickled).labels == VIT.spec.labels
 
 
 def test_unreadable_pictures(predictor):
