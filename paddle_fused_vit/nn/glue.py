@@ -45,12 +45,12 @@ def cuda_flags(major: str) -> list[str]:
 
     The toolkit lacks some of them, but the wheels that paddlepaddle-gpu depends on have them.
     """
-    nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
-    include = Path(os.environ.get("CUDA_HOME") or Path(nvcc).resolve().parents[1]) / "include"
-    if not (include / "cuda_runtime.h").exists():
-        raise RuntimeError(
-            f"The fused ops need CUDA's headers, but {include} lacks them. Point CUDA_HOME at the toolkit."
-        )
+    nvcc = shutil.which("nvcc")
+    toolkits = (os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda")
+    includes = (Path(toolkit, "include") for toolkit in toolkits if toolkit)
+    include = next((folder for folder in includes if (folder / "cuda_runtime.h").exists()), None)
+    if include is None:
+        raise RuntimeError("The fused ops need CUDA's headers, but none were found. Point CUDA_HOME at the toolkit.")
     wheels = [folder for root in sys.path for folder in sorted(Path(root).glob("nvidia/*/include"))]
     folders = [include, include / "cccl", *wheels]
     return ["-DPADDLE_WITH_CUDA", f"-DFUSED_VIT_PADDLE_CUDA_MAJOR={major}", *(f"-I{folder}" for folder in folders)]

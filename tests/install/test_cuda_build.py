@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pybind11
@@ -30,6 +31,7 @@ def build():
     return folder
 
 
+@cache
 def cuobjdump(build, *options):
     environment = os.environ | {"PATH": f"{NVIDIA / 'bin'}:{os.environ['PATH']}"}
     return subprocess.check_output(
