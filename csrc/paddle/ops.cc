@@ -124,8 +124,11 @@ Tensor run(const std::string& description, const std::vector<Tensor>& weights, c
   const auto [model, watch] = find_packed(description, weights, where);
   fv_plan plan;
   check(fv_model_plan(model.get(), &call, &plan));
-  Tensor out = paddle::experimental::empty(Shape(plan.shape, plan.shape + plan.rank),
+  const phi::DDim shape(plan.shape, plan.rank);
+  // At least one element: Paddle 3.0 refuses an output without memory, even an empty one.
+  Tensor out = paddle::experimental::empty(Shape{std::max<int64_t>(1, common::product(shape))},
                                            DataType::FLOAT32, place);
+  dense(out).Resize(shape);
   if (out.numel() == 0) return out;
   Tensor workspace = paddle::experimental::empty(Shape{static_cast<int64_t>(plan.workspace_bytes)},
                                                  DataType::UINT8, place);
