@@ -97,7 +97,8 @@ class Worker:
                 reply = self._pipe.recv()
             except (EOFError, OSError) as error:
                 said = self._log.read_text(errors="replace")[-500:] if self._log.exists() else ""
-                raise RuntimeError(f"its process died, perhaps for lack of memory. {said}") from error
+                self._process.join(1)
+                raise RuntimeError(f"An engine's process ended with status {self._process.exitcode}. {said}") from error
             os.kill(self._process.pid, signal.SIGSTOP)
             if isinstance(reply, Exception):
                 raise reply

@@ -40,15 +40,23 @@ def summary(problems: list[str]) -> str:
 def take(spec: ViTSpec, tensors: Weights, origin: object) -> dict[str, Array]:
     """The spec's weights in float32, from tensors that have no misfits."""
 
-    def convert(name: str) -> Array:
+    weights = {}
+    for name, shape in spec.weight_shapes().items():
         if name.endswith(INDEX_SUFFIX):
-            return tensors.get(name, relative_position_index(spec.grid)).astype(np.int64)
-        if tensors[name].dtype.name not in ("float16", "bfloat16", "float32", "float64"):
-            raise ValueError(f"{name} in {origin} holds {tensors[name].dtype.name}, but weights must be floats.")
-        array = np.require(tensors[name], np.float32, ["C", "A"])
-        if not np.isfinite(array).all():
+            weights[name] = tensors.get(name, relative_position_index(spec.grid)).astype(np.int64)
+        elif (array := tensors[name]).dtype.name not in ("float16", "bfloat16", "float32", "float64"):
+            raise ValueError(f"{name} in {origin} holds {array.dtype.name}, but weights must be floats.")
+        else:  # allocated on this thread: glibc would keep what other threads allocate, even once it is freed
+            ready = array.dtype == np.float32 and array.flags.c_contiguous and array.flags.aligned
+            weights[name] = array if ready else np.empty(shape, np.float32)
+
+    def fill(name: str) -> None:
+        array = weights[name]
+        if array is not tensors[name]:
+            array[...] = tensors[name]
+        if not np.isfinite([array.min(), array.max()]).all():
             raise ValueError(f"{name} in {origin} holds NaN or infinity. Take an earlier checkpoint.")
-        return array
 
     with ThreadPoolExecutor(4) as pool:  # transposing PyTorch's matrices is much of the time to load
-        return dict(zip(spec.weight_shapes(), pool.map(convert, spec.weight_shapes()), strict=True))
+        list(pool.map(fill, (name for name in weights if not name.endswith(INDEX_SUFFIX))))
+    return weights
