@@ -165,7 +165,7 @@ def main() -> None:
     summary = summarize([record for record in records if "ratio" in record])
     print(json.dumps(summary, indent=1))
     if output := arguments.output or (None if arguments.quick else RESULTS / "sweep.json"):
-        save(output, command="python benchmarks/sweep.py", summary=summary, cases=records)
+        save(output, command=f"python benchmarks/sweep.py --rounds {arguments.rounds}", summary=summary, cases=records)
         draw(output)
 
 
