@@ -1,6 +1,8 @@
 """Each way in that users have, timed as they would meet it: interfaces.py FOLDER_OF_JPEGS"""
 
+import copy
 import gc
+import os
 import re
 import statistics
 import subprocess
@@ -14,11 +16,13 @@ from typing import Any
 
 import numpy as np
 import paddle
+import yaml
 from common import RESULTS, save
 from PIL import Image
 
 import paddle_fused_vit as pfv
 from paddle_fused_vit.bench.case import Case
+from paddle_fused_vit.sources.hub import download
 
 BASE, TINY = "google/vit-base-patch16-224", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 Figures = Iterator[tuple[str, float]]
@@ -75,24 +79,48 @@ def layers(stock: Any) -> Figures:
         time.sleep(0.5)  # for its threads to stop spinning
 
 
-def starts(stock: Any, picture: str, folder: Path) -> Figures:
+def save_sources(stock: Any, folder: Path) -> dict[str, list[Any]]:
+    """ViT-B as each kind of source, with the arguments that name it."""
+    transforms = [{"ResizeImage": {"size": 224}}, {"NormalizeImage": {"mean": [0.5] * 3, "std": [0.5] * 3}}]
+    config = {"Arch": {"name": "ViT_base_patch16_224"}, "Infer": {"transforms": transforms}}
+    (folder / "vit.yaml").write_text(yaml.safe_dump(config))
     paddle.save(stock.state_dict(), str(folder / "vit.pdparams"))
-    for name, source in (("a hub id", BASE), (".pdparams", str(folder / "vit"))):
-        load = f"import paddle_fused_vit as pfv; pfv.load({source!r})(paddle.zeros([1, 3, 224, 224]))"
+    for name, model in (("stock", stock), ("fused", pfv.fuse(stock))):
+        scored = paddle.nn.Sequential(copy.deepcopy(model), paddle.nn.Softmax())
+        scored.eval()
+        paddle.jit.save(scored, str(folder / name / "inference"), [paddle.static.InputSpec([None, 3, 224, 224])])
+        (folder / name / "inference.yml").write_text(yaml.safe_dump({"PreProcess": {"transform_ops": transforms}}))
+    return {
+        "a hub id": [BASE],
+        "a hub folder": [download.fetch(BASE)],
+        "a checkpoint and its config": [folder / "vit.pdparams", "--arch", folder / "vit.yaml"],
+        "a stock export": [folder / "stock"],
+        "a fused export": [folder / "fused"],
+        "an ONNX file": [pfv.export_onnx(BASE, folder / "vit.onnx")],
+    }
+
+
+def starts(stock: Any, picture: str, folder: Path) -> Figures:
+    sources = save_sources(stock, folder)
+    os.sync()  # or writing them back competes with what is timed
+    for name, arguments in (("a hub id", [BASE]), (".pdparams", [f"{folder}/vit.pdparams", f"{folder}/vit.yaml"])):
+        load = f"import paddle_fused_vit as pfv; pfv.load(*{arguments})(paddle.zeros([1, 3, 224, 224]))"
         yield (
             f"load from {name} to first result, s",
             in_new_process(f"import time, paddle; t = time.time(); {load}; print(time.time() - t)")[0],
         )
-    command = partial(subprocess.run, check=True, capture_output=True)
-    for name, arguments in (
-        ("--help", []),
-        ("predict", [BASE, picture]),
-        ("export", [BASE, "-o", folder / "vit.onnx"]),
-    ):
-        yield (
-            f"command {name}, s",
-            once_s(partial(command, [sys.executable, "-m", "paddle_fused_vit", name, *arguments])),
-        )
+    ours = ["-m", "paddle_fused_vit"]
+    commands: dict[str, list[Any]] = {
+        "python -c 'import paddle'": ["-c", "import paddle"],
+        "command --help": [*ours, "--help"],
+        "command export": [*ours, "export", BASE, "-o", folder / "again.onnx"],
+    }
+    commands |= {
+        f"command predict from {name}": [*ours, "predict", *source, picture] for name, source in sources.items()
+    }
+    for name, command in commands.items():
+        run = partial(subprocess.run, [sys.executable, *command], check=True, capture_output=True)
+        yield f"{name}, s", medians_ms(run, rounds=3)[0] / 1e3
 
 
 def pictures(paths: list[str], folder: Path) -> Figures:

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from .nn.layer import FusedVisionTransformer
     from .onnx.export import export_onnx
     from .predictor import Predictor
+    from .processing import Postprocessing, Preprocessing
     from .runtime import info, set_num_threads
-    from .spec import Preprocessing
 
 # Loaded on first use, so that importing the package does not import Paddle.
 _HOMES = {
@@ -24,7 +24,8 @@ _HOMES = {
     "register": ".nn.factories",
     "export_onnx": ".onnx.export",
     "Predictor": ".predictor",
-    "Preprocessing": ".spec",
+    "Preprocessing": ".processing",
+    "Postprocessing": ".processing",
     "find_images": ".images",
     "info": ".runtime",
     "set_num_threads": ".runtime",
@@ -32,6 +33,7 @@ _HOMES = {
 
 __all__ = [
     "FusedVisionTransformer",
+    "Postprocessing",
     "Predictor",
     "Preprocessing",
     "export_onnx",

@@ -7,20 +7,20 @@ import numpy as np
 
 from . import reference
 from .notice import notify
+from .processing import Processing
 from .runtime import installed_version
-from .spec import Array, Preprocessing, Shape, ViT
+from .spec import Array, Shape, ViT
 
 
 class Backend(ABC):
     description: str  # what really runs
     input_shape: Shape
-    preprocessing: Preprocessing | None
-    labels: tuple[str, ...]
+    processing: Processing  # as the source states it
     class_num: int  # 0 without a classifier
     batch_size: int
 
     @abstractmethod
-    def probabilities(self, images: Array) -> Array: ...
+    def scores(self, images: Array, activation: str) -> Array: ...
 
     @abstractmethod
     def features(self, images: Array) -> Array: ...
@@ -29,15 +29,13 @@ class Backend(ABC):
 class _FusedBackend(Backend):
     def __init__(self, vit: ViT) -> None:
         self.spec = spec = vit.spec
-        self.input_shape = (spec.in_chans, *spec.img_size)
-        self.preprocessing, self.labels = spec.preprocessing, spec.labels
-        self.class_num = spec.class_num if spec.classifies else 0
+        self.input_shape, self.processing, self.class_num = spec.input_shape, spec.processing, spec.logits
 
     @abstractmethod
     def _run(self, images: Array, through_head: bool) -> Array: ...
 
-    def probabilities(self, images: Array) -> Array:
-        return reference.softmax(self._run(images, through_head=True))
+    def scores(self, images: Array, activation: str) -> Array:
+        return reference.scores(self._run(images, through_head=True), activation)
 
     def features(self, images: Array) -> Array:
         return self._run(images, through_head=not self.class_num)
@@ -140,7 +138,7 @@ class OnnxBackend(Backend):
             )
         self.description = f"{self._session.provider}, {metadata.precision} on ONNX Runtime"
         self.input_shape = tuple(native.get_inputs()[0].shape[1:])
-        self.preprocessing, self.labels = metadata.preprocessing, metadata.labels
+        self.processing = metadata.processing
         self.class_num = next(
             (out.shape[-1] for out in native.get_outputs() if out.name in ("logits", "probabilities")), 0
         )
@@ -151,10 +149,11 @@ class OnnxBackend(Backend):
             raise ValueError(f"{self._path} has no {name} output. Export it again with that among its outputs.")
         return self._session.run_batch({"images": images}, [name])[name]
 
-    def probabilities(self, images: Array) -> Array:
-        if "logits" in self._session.outputs:
-            return reference.softmax(self._output("logits", images))
-        return self._output("probabilities", images)
+    def scores(self, images: Array, activation: str) -> Array:
+        exported = self.processing.postprocessing
+        if "logits" not in self._session.outputs and exported and exported.activation == activation:
+            return self._output("probabilities", images)
+        return reference.scores(self._output("logits", images), activation)
 
     def features(self, images: Array) -> Array:
         return self._output("features", images)

@@ -33,6 +33,15 @@ def describe(op: str, precision: str, weights: Iterable[str], **options: object)
     return " ".join(f"{key}={value}" for key, value in fields.items() if value is not None)
 
 
+def parse_description(description: str, origin: object) -> dict[str, Any]:
+    fields = dict(field.partition("=")[::2] for field in description.split())
+    if (version := fields.get("format")) != str(FORMAT):
+        raise ValueError(
+            f"{origin} is in format {version}, but this paddle_fused_vit reads format {FORMAT}. Upgrade it."
+        )
+    return fields
+
+
 def packed_names(spec: ViTSpec) -> list[str]:
     """The encoder's weights, in the order that its description gives. pos_embed goes apart."""
     return [name for name in spec.encoder_shapes() if name != "pos_embed"]

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from .resample import taps
-from .spec import Array, Preprocessing
+from .processing import Preprocessing
+from .resample import resize_as_opencv
+from .spec import Array
 
 # A file's content decides its format. The suffix only says which files of a folder are pictures;
 # HEIC is among them so that an iPhone's photographs are reported, not passed over.
@@ -40,6 +41,9 @@ _ORIENTATION = 0x0112
 # A JPEG can be decoded at 1/2, 1/4 or 1/8 of its size. With this many pixels left for each one
 # of the result, an antialiased resize comes out the same to a fraction of a grey level.
 _DRAFT_MARGIN = 3
+# Pillow orders its two passes by the sizes, so resizing only the crop's box can round in another way.
+# That is done only where the whole resized picture would be over this many crops large.
+_MOST_CROPS = 8
 
 
 class UnreadableImageError(ValueError):
@@ -114,7 +118,10 @@ def _to_mode(image: Image.Image, mode: str) -> Image.Image:
 
 def _resized_size(height: int, width: int, settings: Preprocessing) -> tuple[int, int]:
     if not isinstance(settings.resize, int):
-        return settings.resize
+        if not settings.keep_ratio:
+            return settings.resize
+        shrink = min(height / settings.resize[0], width / settings.resize[1])
+        return round(height / shrink), round(width / shrink)
     factor = settings.resize / min(height, width)
     if settings.rounding == "paddleclas":
         return round(height * factor), round(width * factor)
@@ -124,26 +131,25 @@ def _resized_size(height: int, width: int, settings: Preprocessing) -> tuple[int
 def _resize_and_crop(
     image: Image.Image, size: tuple[int, int], extent: tuple[float, float, float, float], settings: Preprocessing
 ) -> Array:
-    """Only the crop is computed. `extent` is the picture's (left, top, right, bottom) in `image`."""
+    """`extent` is the picture's (left, top, right, bottom) in `image`."""
     (height, width), (rows, columns) = size, settings.crop
     top, left = (
         round(spare / 2) if settings.rounding == "timm" else spare // 2 for spare in (height - rows, width - columns)
     )
-    if settings.antialias:
+    if not settings.antialias:
+        pixels = np.asarray(image).reshape(image.height, image.width, -1)
+        return resize_as_opencv(
+            pixels, size, settings.interpolation, slice(top, top + rows), slice(left, left + columns)
+        )
+    pillow_filter = _FILTERS[settings.interpolation]
+    if extent == (0, 0, *image.size) and height * width <= _MOST_CROPS * rows * columns:
+        image = image.resize((width, height), pillow_filter).crop((left, top, left + columns, top + rows))
+    else:
         across, down = (extent[2] - extent[0]) / width, (extent[3] - extent[1]) / height
         x, y = extent[0] + left * across, extent[1] + top * down
         box = (x, y, min(x + columns * across, image.width), min(y + rows * down, image.height))
-        return np.asarray(image.resize((columns, rows), _FILTERS[settings.interpolation], box), np.float32).reshape(
-            rows, columns, -1
-        )
-    ys, y_weights = taps(image.height, height, settings.interpolation, slice(top, top + rows))
-    xs, x_weights = taps(image.width, width, settings.interpolation, slice(left, left + columns))
-    used, places = np.unique(xs, return_inverse=True)  # few of a large picture's columns
-    pixels: Array = np.asarray(image).reshape(image.height, image.width, -1)[ys].take(used, axis=2)
-    pixels = np.einsum("it,itjc->ijc", y_weights, pixels.astype(np.float32))
-    by_column = np.ascontiguousarray(pixels.transpose(1, 2, 0))[places.reshape(xs.shape)]
-    pixels = np.einsum("jt,jtci->jci", x_weights, by_column).transpose(2, 0, 1)
-    return np.rint(pixels).clip(0, 255)
+        image = image.resize((columns, rows), pillow_filter, box)
+    return np.asarray(image).reshape(rows, columns, -1)
 
 
 def _decode(image: Image.Image, settings: Preprocessing, own: bool) -> Array:
@@ -185,7 +191,9 @@ def prepare(image: Any, settings: Preprocessing) -> Array:
             f"Can't read {name_of(image) or 'a picture'}: {str(reason).rstrip('.') or type(error).__name__}."
         ) from error
     mean, std = (np.array(values, np.float32)[:, None, None] for values in (settings.mean, settings.std))
-    planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
+    planes = np.ascontiguousarray(
+        pixels.transpose(2, 0, 1)[:: -1 if settings.channel_order == "bgr" else 1], np.float32
+    )
     planes -= 255 * mean
     planes /= 255 * std
     return planes

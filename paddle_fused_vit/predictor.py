@@ -1,9 +1,10 @@
 """From pictures to classes or vectors."""
 
+import operator
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -16,12 +17,20 @@ import numpy as np
 from . import backends, sources
 from .description import check_precision
 from .images import UnreadableImageError, find_images, name_of, prepare, snapshot
-from .labels import read_labels
 from .notice import notify
 from .onnx import options
+from .overrides import (
+    UNKNOWN_POSTPROCESSING,
+    UNKNOWN_PREPROCESSING,
+    LabelsArgument,
+    Overrides,
+    PostprocessingArgument,
+    PreprocessingArgument,
+)
+from .processing import Postprocessing
 from .resample import at_picture_size
 from .runtime import release_free_memory
-from .spec import Array, Preprocessing
+from .spec import Array
 
 # "raise"; "skip", with a warning; or a function that is given the error, after which the picture is skipped.
 OnError: TypeAlias = str | Callable[[UnreadableImageError], None]
@@ -35,11 +44,15 @@ def _ray_share() -> int | None:
     return max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
 
 
+def is_onnx(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".onnx"
+
+
 class Predictor:
     """`source` is whatever `load` takes, a Paddle layer, or an .onnx file of ours.
 
     Pictures are a path, a folder, bytes, a PIL image, an RGB array, or any list of these.
-    `preprocessing` replaces the model's own, or as a dict some of its fields.
+    `preprocessing` and `postprocessing` replace the model's own, or as dicts some of their fields.
     """
 
     def __init__(
@@ -49,8 +62,9 @@ class Predictor:
         precision: str = "auto",
         provider: str = "auto",
         *,
-        labels: str | os.PathLike[str] | Sequence[str] | Mapping[Any, str] | None = None,
-        preprocessing: Preprocessing | Mapping[str, Any] | None = None,
+        labels: LabelsArgument = None,
+        preprocessing: PreprocessingArgument = None,
+        postprocessing: PostprocessingArgument = None,
         img_size: int | tuple[int, int] | None = None,
         prefix: str | None = None,
         batch_size: int | None = None,
@@ -61,55 +75,42 @@ class Predictor:
         for name, value in (("batch_size", batch_size), ("threads", threads)):
             if value is not None and not 1 <= value <= 1 << 16:
                 raise ValueError(f"{name} must be 1 to 65536, but is {value}.")
-        if isinstance(labels, Mapping):  # as a hub config's id2label
-            labels = [labels[key] for key in sorted(labels, key=int)]
-        names = (
-            read_labels(labels) if isinstance(labels, str | os.PathLike) else None if labels is None else tuple(labels)
-        )
+        self._overrides = overrides = Overrides.of(labels, preprocessing, postprocessing)
         self.threads = threads or _ray_share()
         named = isinstance(source, str | os.PathLike)
         self._backend: backends.Backend
-        if named and Path(source).suffix.lower() == ".onnx":
+        if is_onnx(source):
             if not (arch is None and img_size is None and prefix is None):
                 raise ValueError("An ONNX file takes no arch, img_size or prefix. Pass them when exporting it.")
             self._backend = backends.OnnxBackend(
                 Path(source).expanduser(), precision, provider, self.threads, batch_size
             )
         else:
-            vit = at_picture_size(sources.read(source, arch, img_size, prefix))
+            vit = at_picture_size(sources.read(source, arch, img_size, prefix, overrides))
             self._backend = backends.fused_backend(vit, precision, provider, self.threads)
             del vit
             release_free_memory()
-        self.preprocessing = self._choose_preprocessing(preprocessing)
-        self.labels = self._backend.labels if names is None else names
-        if (names is not None or self.labels) and len(self.labels) != self._backend.class_num:
-            raise ValueError(
-                f"There are {len(self.labels)} labels, but the model has {self._backend.class_num} classes."
-            )
+        self.class_num = self._backend.class_num
+        self.processing = overrides.apply(self._backend.processing, self._backend.input_shape, self.class_num)
+        if self.processing.preprocessing is None:
+            raise ValueError(UNKNOWN_PREPROCESSING)
+        self.preprocessing, self.labels = self.processing.preprocessing, self.processing.labels
         self.batch_size = batch_size or self._backend.batch_size
         if named and not sources.is_name(os.fspath(source)):
             source = Path(source).expanduser().absolute()
+        if isinstance(arch, str | os.PathLike) and Path(arch).expanduser().is_file():
+            arch = Path(arch).expanduser().absolute()
         self._source = {"source": source, "arch": arch, "img_size": img_size, "prefix": prefix}
         self._settings = {"precision": precision, "provider": provider, "batch_size": batch_size, "threads": threads}
 
-    def _choose_preprocessing(self, given: Preprocessing | Mapping[str, Any] | None) -> Preprocessing:
-        channels, height, width = self._backend.input_shape
-        settings = given if isinstance(given, Preprocessing) else self._backend.preprocessing
-        if isinstance(given, Mapping) and settings:
-            settings = replace(settings, **given)
-        elif isinstance(given, Mapping) and {"resize", "mean", "std"} <= given.keys():
-            settings = Preprocessing(**{"crop": (height, width), **given})
-        if settings is None:
-            raise ValueError(
-                "The weights don't say how pictures were prepared, and models with the same layers differ in that. "
-                "Pass its arch, such as ViT_base_patch16_224 or DeiT_base_patch16_224, or its resize, mean and std."
-            )
-        if (len(settings.mean), *settings.crop) != (channels, height, width):
-            raise ValueError(
-                f"The model takes {channels} channels of {height}x{width}, but the preprocessing gives "
-                f"{len(settings.mean)} of {settings.crop[0]}x{settings.crop[1]}. For another size, pass img_size."
-            )
-        return settings
+    @property
+    def scoring(self) -> Postprocessing:
+        """How logits become scores. Raises if the model has none, or nothing states that."""
+        if not self.class_num:
+            raise ValueError("This model has no classifier that its source states, so it can only embed.")
+        if self.processing.postprocessing is None:
+            raise ValueError(UNKNOWN_POSTPROCESSING)
+        return self.processing.postprocessing
 
     @property
     def runs_on(self) -> str:
@@ -119,15 +120,18 @@ class Predictor:
     def __reduce__(self) -> tuple[Any, ...]:
         """A file or name is read again where this is unpickled. A layer's weights travel with it."""
         named = isinstance(self._source["source"], str | os.PathLike)
-        source = self._source if named else {"source": sources.read(**self._source)}
-        extras = {"labels": self.labels or None, "preprocessing": self.preprocessing}
-        return partial(type(self), **source, **self._settings, **extras), ()  # type: ignore[arg-type]
+        source = self._source if named else {"source": sources.read(**self._source, overrides=self._overrides)}
+        stated = self.processing._asdict() | {"labels": self.labels or None}
+        return partial(type(self), **source, **self._settings, **stated), ()  # type: ignore[arg-type]
 
-    def predict(self, images: Any, topk: int = 5, on_error: OnError = "raise") -> list[dict[str, Any]]:
-        """For each picture: class_ids, scores, label_names and filename. Skipped pictures are left out."""
+    def predict(self, images: Any, topk: int | None = None, on_error: OnError = "raise") -> list[dict[str, Any]]:
+        """For each picture: class_ids, scores, label_names and filename. Skipped pictures are left out.
+
+        Classes come best first: those that reach the model's threshold if it has one, or else its topk, or five.
+        """
         return list(self.iter_predict(images, topk, on_error))
 
-    def embed(self, images: Any, normalize: bool = False, on_error: OnError = "raise") -> Array:
+    def embed(self, images: Any, normalize: bool | None = None, on_error: OnError = "raise") -> Array:
         """float32 [pictures, dim], in the order of find_images. A skipped picture's row is NaN."""
         rows = [row for _, row in self._stream(images, partial(self._vectors, normalize=normalize), on_error)]
         model = next((row for row in rows if row is not None), None)
@@ -137,22 +141,25 @@ class Predictor:
             len(rows), len(model)
         )
 
-    def iter_predict(self, images: Any, topk: int = 5, on_error: OnError = "raise") -> Iterator[dict[str, Any]]:
-        if not self._backend.class_num:
-            raise ValueError("This model has no classifier, so it can only embed.")
-        if topk < 1:
-            raise ValueError(f"topk must be at least 1, but is {topk}.")
-        results = self._stream(images, self._backend.probabilities, on_error)
-        return (self._top(name, scores, topk) for name, scores in results if scores is not None)
+    def iter_predict(
+        self, images: Any, topk: int | None = None, on_error: OnError = "raise"
+    ) -> Iterator[dict[str, Any]]:
+        scoring = self.scoring if topk is None else replace(self.scoring, topk=operator.index(topk))
+        return (self._report(name, scores, scoring) for name, scores in self.iter_scores(images, on_error))
+
+    def iter_scores(self, images: Any, on_error: OnError = "raise") -> Iterator[tuple[str | None, Array]]:
+        """Each picture's file name and its score for every class. Skipped pictures are left out."""
+        results = self._stream(images, partial(self._backend.scores, activation=self.scoring.activation), on_error)
+        return ((name, scores) for name, scores in results if scores is not None)
 
     def iter_embed(
-        self, images: Any, normalize: bool = False, on_error: OnError = "raise"
+        self, images: Any, normalize: bool | None = None, on_error: OnError = "raise"
     ) -> Iterator[tuple[str | None, Array]]:
         """Each picture's file name and vector. Skipped pictures are left out."""
         results = self._stream(images, partial(self._vectors, normalize=normalize), on_error)
         return ((name, vector) for name, vector in results if vector is not None)
 
-    def __call__(self, batch: Mapping[str, Array], task: str = "predict", topk: int = 5) -> dict[str, Array]:
+    def __call__(self, batch: Mapping[str, Array], task: str = "predict", topk: int | None = None) -> dict[str, Array]:
         """For Ray Data's map_batches. Reads the column image, bytes or path, and passes on the others."""
         options.check_choice("task", task, ("predict", "embed"))
         column = next((name for name in ("image", "bytes", "path") if name in batch), None)
@@ -163,14 +170,24 @@ class Predictor:
             return others | {"embedding": self.embed(list(batch[column]))}
         results = self.predict(list(batch[column]), topk)
         keys = ("class_ids", "scores", "label_names")[: 3 if self.labels else 2]
-        return others | {key: np.array([result[key] for result in results]) for key in keys}
+        columns = {key: [result[key] for result in results] for key in keys}
+        if self.scoring.threshold:  # pictures differ in their number of classes
+            return others | {key: np.fromiter(map(np.array, rows), object, len(rows)) for key, rows in columns.items()}
+        return others | {key: np.array(rows) for key, rows in columns.items()}
 
-    def _top(self, name: str | None, scores: Array, topk: int) -> dict[str, Any]:
-        best = np.argsort(-scores, kind="stable")[:topk].tolist()
+    def _report(self, name: str | None, scores: Array, scoring: Postprocessing) -> dict[str, Any]:
+        if scores.ndim != 1:
+            raise ValueError("This model scores each token, not each picture. Call it as a layer.")
+        order = np.argsort(-scores, kind="stable")
+        if scoring.threshold:
+            order = order[(scores >= scoring.threshold)[order]]
+        best = order[: scoring.most_classes(self.class_num)].tolist()
         names = [self.labels[index] for index in best] if self.labels else []
         return {"class_ids": best, "scores": scores[best].tolist(), "label_names": names, "filename": name}
 
-    def _vectors(self, images: Array, normalize: bool) -> Array:
+    def _vectors(self, images: Array, normalize: bool | None) -> Array:
+        if normalize is None:
+            normalize = bool(self.processing.postprocessing and self.processing.postprocessing.normalize)
         features = self._backend.features(images)
         vectors = features.mean(1) if features.ndim == 3 else features.reshape(len(images), -1)
         return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12) if normalize else vectors

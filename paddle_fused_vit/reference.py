@@ -32,6 +32,12 @@ def softmax(x: Array) -> Array:
     return powers / powers.sum(-1, keepdims=True)
 
 
+def scores(logits: Array, activation: str) -> Array:
+    if activation == "sigmoid":
+        return np.exp(-np.logaddexp(0, -logits))
+    return softmax(logits) if activation == "softmax" else logits
+
+
 def linear(weights: Weights, name: str, x: Array) -> Array:
     return x @ weights[f"{name}.weight"] + weights.get(f"{name}.bias", 0)
 
@@ -129,6 +135,8 @@ def run_steps(steps: Sequence[Step], weights: Weights, x: Array) -> Array:
             case "batch_norm":
                 scale, shift = batch_norm_terms(weights, step)
                 x = x * scale + shift
+            case "tanh":
+                x = np.tanh(x)
             case "flatten":
                 x = x.reshape(len(x), -1)
             case "normalize":

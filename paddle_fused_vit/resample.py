@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from .spec import MAX_PATCHES, Array, ViT, pair
+from .processing import pair
+from .spec import MAX_PATCHES, Array, ViT
 
 
 def taps(source: int, target: int, interpolation: str, kept: slice = slice(None)) -> tuple[Array, Array]:
@@ -19,6 +20,24 @@ def taps(source: int, target: int, interpolation: str, kept: slice = slice(None)
     else:
         weights = 1 - t
     return pixels.clip(0, source - 1), weights.astype(np.float32)
+
+
+def resize_as_opencv(pixels: Array, size: tuple[int, int], interpolation: str, rows: slice, columns: slice) -> Array:
+    """Those rows and columns of cv2.resize's result, for uint8 [height, width, channels]."""
+    ys, y_weights = taps(pixels.shape[0], size[0], interpolation, rows)
+    xs, x_weights = taps(pixels.shape[1], size[1], interpolation, columns)
+    used, places = np.unique(xs, return_inverse=True)  # few of a large picture's columns
+    pixels, places = pixels[ys].take(used, axis=2), places.reshape(xs.shape)
+    if interpolation == "bicubic":
+        pixels = np.einsum("it,itjc->ijc", y_weights, pixels.astype(np.float32))
+        by_column = np.ascontiguousarray(pixels.transpose(1, 2, 0))[places]
+        return np.rint(np.einsum("jt,jtci->jci", x_weights, by_column).transpose(2, 0, 1)).clip(0, 255)
+    # Bilinear has 11-bit weights and drops low bits twice. Exact sums differ in one pixel of nine, always
+    # to the same side, which moves a model's scores by up to 0.01.
+    y_weights, x_weights = (np.rint(weights * 2048).astype(np.int32) for weights in (y_weights, x_weights))
+    by_column = np.ascontiguousarray(pixels.transpose(2, 3, 1, 0))[places]  # [column, tap, channel, tap, row]
+    across = (by_column * x_weights[:, :, None, None, None]).sum(1, np.int32) >> 4
+    return (((across * y_weights.T >> 16).sum(2, np.int32) + 2) >> 2).transpose(2, 0, 1)
 
 
 def resize_matrix(source: int, target: int, antialias: bool = False) -> Array:
@@ -49,12 +68,18 @@ def resized(vit: ViT, img_size: int | tuple[int, int]) -> ViT:
         )
     if not spec.pos_embed:
         return ViT(spec, vit.weights)
-    prefix, table = np.split(vit.weights["pos_embed"][0], [len(spec.prefix_tokens)])
-    down, across = (resize_matrix(*sides, spec.antialias_positions) for sides in zip(old.grid, spec.grid, strict=True))
-    table = across @ np.tensordot(down, table.reshape(*old.grid, -1), 1)
-    return ViT(spec, {**vit.weights, "pos_embed": np.concatenate([prefix, table.reshape(-1, spec.embed_dim)])[None]})
+    table = resized_positions(vit.weights["pos_embed"], old.grid, spec.grid, spec.antialias_positions)
+    return ViT(spec, {**vit.weights, "pos_embed": table})
+
+
+def resized_positions(table: Array, old: tuple[int, int], new: tuple[int, int], antialias: bool = False) -> Array:
+    """A [1, tokens, dim] table for another grid. The rows of the prefix tokens stay as they are."""
+    prefix, patches = np.split(table[0], [-old[0] * old[1]])
+    down, across = (resize_matrix(*sides, antialias) for sides in zip(old, new, strict=True))
+    patches = across @ np.tensordot(down, patches.reshape(*old, -1), 1)
+    return np.concatenate([prefix, patches.reshape(-1, table.shape[-1])])[None]
 
 
 def at_picture_size(vit: ViT) -> ViT:
-    """At the size that its preprocessing gives. DINOv2, for one, stores positions for a larger one."""
-    return resized(vit, vit.spec.preprocessing.crop) if vit.spec.preprocessing else vit
+    """A model that takes any size, at the one that its preprocessing gives. DINOv2's table is for a larger one."""
+    return resized(vit, vit.spec.preprocessing.crop) if vit.spec.preprocessing and vit.spec.any_size else vit

@@ -1,5 +1,6 @@
 """What one ViT is, as plain data. Names of weights are those of PaddleClas's state dicts."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -7,13 +8,15 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .processing import Postprocessing, Preprocessing, Processing
+
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 Weights: TypeAlias = Mapping[str, Array]
 
 MAX_HEAD_SIZE = 128
 MAX_PATCHES = 1 << 16
-INDEX_SUFFIX = "relative_position_index"
+BIAS_TABLE, INDEX_SUFFIX = "relative_position_bias_table", "relative_position_index"
 
 
 class Readout(NamedTuple):
@@ -36,7 +39,7 @@ PATCH_MEAN = Readout(1, 0, mean=True)
 class Step:
     """One layer after the encoder. `first` and `mean` reduce axis 1; `custom` is any other layer."""
 
-    op: Literal["linear", "layer_norm", "batch_norm", "normalize", "first", "mean", "flatten", "custom"]
+    op: Literal["linear", "layer_norm", "batch_norm", "tanh", "normalize", "first", "mean", "flatten", "custom"]
     name: str
     inputs: int = 0
     outputs: int = 0
@@ -51,44 +54,6 @@ class Step:
         weight = (self.inputs, self.outputs) if self.op == "linear" else (self.outputs,)
         bias = {f"{self.name}.bias": (self.outputs,)} if self.bias else {}
         return {f"{self.name}.weight": weight, **bias}
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    """From a photograph to the model's input: resize, centre crop, scale to 0..1, normalise."""
-
-    resize: int | tuple[int, int]  # the short side, or (height, width)
-    crop: tuple[int, int]
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
-    antialias: bool = True  # as Pillow does; OpenCV does not
-    # The long side is rounded and the crop's offset cut down, as in PaddleClas; or as another library does.
-    rounding: Literal["paddleclas", "transformers", "timm"] = "paddleclas"
-
-    def __post_init__(self) -> None:
-        resize = self.resize if isinstance(self.resize, int) else pair(self.resize)
-        mean, std = (tuple(map(float, np.atleast_1d(values))) for values in (self.mean, self.std))
-        for name, value in {"resize": resize, "crop": pair(self.crop), "mean": mean, "std": std}.items():
-            object.__setattr__(self, name, value)
-        if not all(0 < crop <= side <= 1 << 16 for crop, side in zip(self.crop, pair(resize), strict=True)):
-            raise ValueError(f"resize must be at least the crop {self.crop}, but is {resize}.")
-        if len(mean) not in (1, 3) or len(std) != len(mean) or not (np.isfinite(mean + std).all() and min(std) > 0):
-            raise ValueError(
-                f"mean and std need a number for each channel, with std above 0, but are {mean} and {std}."
-            )
-        if max(mean + std) > 10:
-            raise ValueError(f"mean and std are for pixels from 0 to 1, but are {mean} and {std}. Divide them by 255.")
-        if self.interpolation not in ("bilinear", "bicubic"):
-            raise ValueError(f"interpolation must be bilinear or bicubic, but is {self.interpolation!r}.")
-
-    def at(self, size: tuple[int, int]) -> "Preprocessing":
-        """For a model of another input size. A square keeps the share of the picture that is cropped."""
-        if size == self.crop:
-            return self
-        if isinstance(self.resize, int) and size[0] == size[1]:
-            return replace(self, resize=round(self.resize * size[0] / min(self.crop)), crop=size)
-        return replace(self, resize=size, crop=size)
 
 
 @dataclass(frozen=True)
@@ -132,7 +97,11 @@ class ViTSpec:
     neck: tuple[Step, ...] = ()
 
     preprocessing: Preprocessing | None = None
+    postprocessing: Postprocessing | None = None
     labels: tuple[str, ...] = ()
+
+    # Weights that a pretrained file did not give, each with the checksum of the values that it started with.
+    untrained: tuple[tuple[str, int], ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("patch_size", "in_chans", "embed_dim", "depth", "num_heads", "mlp_dim"):
@@ -185,7 +154,23 @@ class ViTSpec:
     @property
     def computation(self) -> "ViTSpec":
         """Equal for two specs that give the same output for the same tensor."""
-        return replace(self, preprocessing=None, labels=())
+        return self.with_processing(Processing())
+
+    @property
+    def processing(self) -> Processing:
+        return Processing(self.preprocessing, self.postprocessing, self.labels)
+
+    def with_processing(self, processing: Processing) -> "ViTSpec":
+        return replace(self, **processing._asdict())
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.in_chans, *self.img_size
+
+    @property
+    def logits(self) -> int:
+        """How many the output has: none if it is features."""
+        return self.class_num if self.classifies else 0
 
     @property
     def flops(self) -> int:
@@ -222,7 +207,7 @@ class ViTSpec:
     def _relative_bias_shapes(self, name: str) -> dict[str, Shape]:
         distances = (2 * self.grid[0] - 1) * (2 * self.grid[1] - 1) + 3
         return {
-            f"{name}.relative_position_bias_table": (distances, self.num_heads),
+            f"{name}.{BIAS_TABLE}": (distances, self.num_heads),
             f"{name}.{INDEX_SUFFIX}": (self.tokens, self.tokens),
         }
 
@@ -253,17 +238,14 @@ class ViT(NamedTuple):
     weights: Weights
 
 
+def checksum(weight: Array) -> int:
+    """Of its values in half precision, so that casting a model does not look like training it."""
+    return zlib.crc32(weight.astype(np.float16).tobytes())
+
+
 def is_block_matrix(name: str) -> bool:
     """The weights that quantised precisions round."""
     return name.endswith(("attn.qkv.weight", "attn.proj.weight", "mlp.fc1.weight", "mlp.fc2.weight"))
-
-
-def pair(size: int | tuple[int, int] | list[int]) -> tuple[int, int]:
-    """(height, width) from one number or two."""
-    sides = np.atleast_1d(size)
-    if sides.dtype.kind not in "iu" or sides.shape not in ((1,), (2,)):
-        raise ValueError(f"An image size is one integer or (height, width), but got {size!r}.")
-    return int(sides[0]), int(sides[-1])
 
 
 def relative_position_index(grid: tuple[int, int]) -> Array:

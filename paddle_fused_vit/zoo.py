@@ -1,11 +1,12 @@
 """PaddleClas 2.6's plain ViTs as rows of data, and the specs that their arguments make."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any, Literal
 
-from .spec import PATCH_MEAN, Preprocessing, Readout, Step, ViTSpec, pair
+from .processing import Preprocessing, pair
+from .spec import PATCH_MEAN, Readout, Step, ViTSpec
 
 # Arguments that matter only for training, for PaddleClas's tools, or for its own kernels.
 _IGNORED = frozenset(
@@ -165,29 +166,24 @@ _WEIGHTS = "https://paddle-imagenet-models-name.bj.bcebos.com/dygraph"
 class Family:
     make_spec: Callable[..., ViTSpec]
     url: str
-    # Evaluation settings in PaddleClas's configs: the short side for each crop, filter, statistics.
-    short_sides: dict[int, int]
-    interpolation: Literal["bilinear", "bicubic"]
-    antialias: bool
-    statistics: dict[str, Any]
-
-    def preprocessing(self, crop: tuple[int, int]) -> Preprocessing:
-        resize = self.short_sides.get(crop[0], crop[0]) if crop[0] == crop[1] else crop
-        return Preprocessing(
-            resize, crop, interpolation=self.interpolation, antialias=self.antialias, **self.statistics
-        )
+    # What PaddleClas's configs state, if it ships any: fields of Preprocessing, and the short side for each crop.
+    settings: dict[str, Any] | None = None
+    short_sides: dict[int, int] = field(default_factory=dict)
 
 
-_VIT = Family(vit_spec, _WEIGHTS + "/{}_pretrained.pdparams", {224: 256}, "bilinear", False, HALF)
-_DEIT = Family(vit_spec, _VIT.url, {224: 256, 384: 438}, "bicubic", True, IMAGENET)
+_OPENCV_BILINEAR = {"interpolation": "bilinear", "antialias": False}
+_PILLOW_BICUBIC = {"interpolation": "bicubic", "antialias": True}
+_VIT = Family(vit_spec, _WEIGHTS + "/{}_pretrained.pdparams", _OPENCV_BILINEAR | HALF, {224: 256})
+_DEIT = Family(vit_spec, _VIT.url, _PILLOW_BICUBIC | IMAGENET, {224: 256, 384: 438})
 _DISTILLED = replace(_DEIT, make_spec=distilled_spec)
-_FOUNDATION = Family(foundation_spec, _WEIGHTS + "/foundation_models/{}.pdparams", {}, "bicubic", True, IMAGENET)
+_FOUNDATION = Family(foundation_spec, _WEIGHTS + "/foundation_models/{}.pdparams")
+_CLIP = replace(_FOUNDATION, settings=_DEIT.settings)
 _CAE = replace(_VIT, make_spec=cae_spec)
 _AESTHETIC = replace(
     _VIT,
     make_spec=aesthetic_spec,
     url="https://paddleclas.bj.bcebos.com/models/practical/pretrained/{}_pretrained.pdparams",
-    statistics=IMAGENET,
+    settings=_OPENCV_BILINEAR | IMAGENET,
 )
 
 
@@ -198,7 +194,7 @@ class Row:
 
 
 def _row(family: Family, size: tuple[int, int, int], **arguments: Any) -> Row:
-    epsilon = 1e-5 if family in (_FOUNDATION, _AESTHETIC) else 1e-6
+    epsilon = 1e-5 if family in (_FOUNDATION, _CLIP, _AESTHETIC) else 1e-6
     common = {"qkv_bias": True, "epsilon": epsilon}
     return Row(family, dict(zip(("embed_dim", "depth", "num_heads"), size, strict=True)) | common | arguments)
 
@@ -223,8 +219,8 @@ ZOO: dict[str, Row] = {
     "DeiT_base_distilled_patch16_224": _row(_DISTILLED, _BASE),
     "DeiT_base_distilled_patch16_384": _row(_DISTILLED, _BASE, img_size=384),
     "CLIP_vit_base_patch32_224": _row(_FOUNDATION, _BASE, patch_size=32, pre_norm=True),
-    "CLIP_vit_base_patch16_224": _row(_FOUNDATION, _BASE, pre_norm=True, drops_cls=True),
-    "CLIP_vit_large_patch14_224": _row(_FOUNDATION, _LARGE, patch_size=14, pre_norm=True),
+    "CLIP_vit_base_patch16_224": _row(_CLIP, _BASE, pre_norm=True, drops_cls=True),
+    "CLIP_vit_large_patch14_224": _row(_CLIP, _LARGE, patch_size=14, pre_norm=True),
     "CLIP_vit_large_patch14_336": _row(_FOUNDATION, _LARGE, img_size=336, patch_size=14, pre_norm=True),
     AESTHETIC: _row(_AESTHETIC, _LARGE, patch_size=14, pre_norm=True),
     "BEiTv2_vit_base_patch16_224": _row(_FOUNDATION, _BASE, pos_embed=False, **_BEIT),
@@ -258,26 +254,16 @@ def find(name: str) -> str:
 def spec_of(name: str, **arguments: Any) -> ViTSpec:
     row = ZOO[find(name)]
     spec = row.family.make_spec(**row.arguments | arguments)
-    return replace(spec, preprocessing=row.family.preprocessing(spec.img_size))
+    return replace(spec, preprocessing=preprocessing_of(name, spec.img_size))
 
 
-def preprocessing_for(spec: ViTSpec) -> Preprocessing | None:
-    """That of the rows with this encoder, if they agree. ViT-B and DeiT-B, for one, do not."""
-    size = spec.img_size
-    twins = [other for other in map(spec_of, ZOO) if _encoder(other) == _encoder(spec) and not other.neck]
-    twins = [other for other in twins if other.img_size == size] or twins
-    choices = {other.preprocessing.at(size) for other in twins if other.preprocessing}
-    return choices.pop() if len(choices) == 1 else None
-
-
-def _encoder(spec: ViTSpec) -> tuple[Any, ...]:
-    names = spec.encoder_shapes().keys()
-    return spec.embed_dim, spec.num_heads, spec.patch_size, spec.in_chans, spec.epsilon, names
-
-
-def retrieval_preprocessing(size: tuple[int, int]) -> Preprocessing:
-    """PP-ShiTu's: the whole picture, squeezed to the model's size."""
-    return Preprocessing(size, size, interpolation="bicubic", antialias=False, **IMAGENET)
+def preprocessing_of(name: str, crop: tuple[int, int]) -> Preprocessing | None:
+    """What PaddleClas's config for this name states. For some names it ships none."""
+    family, origin = ZOO[find(name)].family, f"PaddleClas's stock config for {find(name)}"
+    if family.settings is None:
+        return None
+    square = (crop[0], crop[0])
+    return Preprocessing(family.short_sides.get(crop[0], crop[0]), square, **family.settings, origin=origin).at(crop)
 
 
 def url_of(name: str, use_ssld: bool = False) -> str:

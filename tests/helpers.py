@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
+from unittest.mock import patch
 
 import numpy as np
 import paddle
@@ -20,6 +22,7 @@ SMALL = {
     "class_num": 10,
     "qkv_bias": True,
 }
+ZOO_FILES = ("vision_transformer", "distilled_vision_transformer", "foundation_vit", "cae")
 CAE_OPTIONS = {
     "enable_linear_eval": False,
     "model_key": "model|module|state_dict",
@@ -30,6 +33,20 @@ CAE_OPTIONS = {
 
 def zoo_module(name):
     return import_module(f"paddleclas.ppcls.arch.backbone.model_zoo.{name}")
+
+
+@contextmanager
+def forced_arguments(**forced):
+    """Stock's factories fix their sizes. Meanwhile, every ViT is built with these."""
+    with ExitStack() as patches:
+        for module in map(zoo_module, ZOO_FILES):
+            for root in {module.VisionTransformer, getattr(module, "DistilledVisionTransformer", None)} - {None}:
+
+                def build(self, *arguments, stock=root.__init__, **options):
+                    stock(self, *arguments, **options | forced)
+
+                patches.enter_context(patch.object(root, "__init__", build))
+        yield
 
 
 def randomize(model, seed=0):

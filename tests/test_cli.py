@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import python
+from paddleclas_runs import classification, write
 from samples import CAT, PHOTOS, SMALL_SIZES, TIMM_TINY, small
 
 import paddle_fused_vit as pfv
@@ -55,6 +56,33 @@ def test_csv_cells_stay_text(command):
     assert (row["filename"], row["label_1"]) == ("'@cat.png", f"'=SUM({row['class_id_1']})")
 
 
+def test_each_command_says_which_preprocessing_it_uses(command):
+    after = {"name": "MultiLabelThreshOutput", "threshold": 0.6}
+    write(classification(after=after, use_multilabel=True), Path("mine.yaml"))
+    line = (
+        "Preprocessing: short side to 40 (Pillow bicubic), centre crop 32x32, RGB, mean 0.485 0.456 0.406, "
+        "std 0.229 0.224 0.225; from {}. Scores: sigmoid, from 0.6 up."
+    )
+    for name, *rest in (["predict", "pictures"], ["embed", "pictures"], ["export", "-o", "a.onnx"]):
+        assert (
+            line.format("mine.yaml") in command(name, "model.pdparams", *rest, "--arch", "mine.yaml").err.splitlines()
+        )
+    assert line.format("a.onnx") in command("predict", "a.onnx", "pictures", "-o", "out.csv").err.splitlines()
+    counts = [len(result["scores"]) for result in pfv.Predictor("a.onnx").predict("pictures")]
+    rows = csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines())
+    assert [sum(bool(row[f"score_{rank}"]) for rank in range(1, 11)) for row in rows] == counts
+    err = command("predict", "model", "pictures", "--resize", 48).err
+    assert "from PaddleClas's stock config for DeiT_tiny_patch16_224, with resize from the arguments." in err
+
+
+def test_export_takes_labels_and_preprocessing(command):
+    Path("labels.txt").write_text("\n".join("abcdefghij"))
+    stated = ["--labels", "labels.txt", "--resize", "40x48", "--backend", "cv2", "--postprocessing", "none"]
+    command("export", "model", "-o", "a.onnx", *stated)
+    before, after, labels = pfv.Predictor("a.onnx").processing
+    assert (before.resize, before.antialias, after.activation, labels) == ((40, 48), False, "none", tuple("abcdefghij"))
+
+
 def test_embed_formats_agree(command):
     for suffix in ("npz", "jsonl", "csv"):
         command("embed", "model", "pictures", "--normalize", "-o", f"out.{suffix}")
@@ -95,6 +123,8 @@ def test_ctrl_c_keeps_what_is_done(command, monkeypatch, suffix):
         (["embed", "model", "pictures", "-o", "a.txt"], "must end in .npz or .jsonl or .csv"),
         (["predict", "model", "pictures", "-o", "model.pdparams", "--format", "csv"], "so it is not replaced"),
         (["predict", "model", "pictures", "--mean", 123, 116, 103], "Divide them by 255"),
+        (["predict", "model.pdparams", "pictures"], "does not say which model it is"),
+        (["predict", "model.pdparams", "pictures", "--arch", "gone.yaml"], "There is no config gone.yaml"),
         (["export", "model", "-o", "old.csv"], "ends in .onnx"),
         (["inspect", "model.pdparams"], "is no ONNX file"),
         (["bench", "--model", "ResNet50"], "no plain ViT of PaddleClas"),
@@ -136,11 +166,12 @@ def test_help_imports_nothing_heavy():
 
 
 def test_bench_on_pictures(command):
+    Path("pictures/list.txt").write_text("=cat [red].JPG 0\n咖啡.png 967\nz\x1b.png 1\n", "utf-8")
     options = [
         "--weights",
         TIMM_TINY,
         "--images",
-        "pictures",
+        "pictures/list.txt",
         "--batch",
         2,
         "--precision",
@@ -154,6 +185,7 @@ def test_bench_on_pictures(command):
     stock, fp32, int8 = case["results"]
     assert (stock["engine"], stock["speedup"], fp32["error"], int8["precision"]) == ("PaddleClas", 1, 0, "int8")
     assert 0.005 < int8["error"] < 0.06 and int8["top1_agreement"] > 0.6
+    assert (fp32["top1"], int8["top5"]) == (0.3333, 0.3333)
     assert sum(stage["share"] for stage in case["profile"]["int8"]) == pytest.approx(1)
 
 

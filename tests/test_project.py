@@ -17,9 +17,10 @@ from paddle_fused_vit.random_weights import random_weights
 ROOT = Path(__file__).parents[1]
 # A module may import from its own line and from those above it.
 LAYERS = [
-    "spec notice labels",
-    "zoo reference resample description random_weights",
-    "images sources native",
+    "processing notice text",
+    "spec labels",
+    "zoo reference resample description random_weights quantized overrides evaluation",
+    "images sources native dataset",
     "runtime",
     "nn onnx",
     "backends",
@@ -46,7 +47,10 @@ def test_python_imports_point_one_way():
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 for name in [node.module.partition(".")[0]] if node.module else [alias.name for alias in node.names]:
                     assert RANK.get(name, RANK["__init__"]) <= rank, f"{path} imports {name}"
-        if parts[0] != "nn" and parts != ("sources", "probe"):
+        if parts[0] != "nn" and "/".join(parts) not in (
+            "sources/paddleclas/probe",
+            "sources/paddleclas/exported/graph",
+        ):
             assert not re.search(r"^(import|from) paddle\b", path.read_text(), re.M), (
                 f"{path} imports Paddle when it is loaded"
             )

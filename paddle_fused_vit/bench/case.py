@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import sources, zoo
+from ..dataset import Sample, read_samples
 from ..images import find_images, prepare
+from ..overrides import NO_OVERRIDES
 from ..random_weights import random_weights
 from ..resample import at_picture_size
 from ..spec import Array, ViT
@@ -36,7 +39,9 @@ class Case:
             spec = zoo.spec_of(name, **self.options(name))
             return ViT(spec, random_weights(spec))
         describes_itself = sources.is_hub(self.weights)
-        return at_picture_size(sources.read(self.weights, None if describes_itself else self.model))
+        spec, weights = at_picture_size(sources.read(self.weights, None if describes_itself else self.model))
+        processing = NO_OVERRIDES.apply(spec.processing, spec.input_shape, spec.logits)
+        return ViT(spec.with_processing(processing), weights)
 
     @staticmethod
     def options(name: str) -> dict[str, Any]:
@@ -49,17 +54,23 @@ class Case:
             return np.random.default_rng(0).standard_normal(shape, np.float32)
         return np.resize(np.stack([self.picture(vit, path) for path in self.pictures()[: self.batch]]), shape)
 
+    def samples(self) -> list[Sample]:
+        """With their classes, if `images` is a list."""
+        is_list = self.images and Path(self.images).suffix.lower() in (".txt", ".csv", ".tsv")
+        return read_samples(Path(self.images))[:MOST_PICTURES] if self.images and is_list else []
+
     def pictures(self) -> list[str]:
-        return list(islice(find_images(self.images), MOST_PICTURES)) if self.images else []
+        found = [sample.path for sample in self.samples()] or find_images(self.images or [])
+        return list(islice(found, MOST_PICTURES))
 
     @staticmethod
     def picture(vit: ViT, path: str) -> Array:
         if vit.spec.preprocessing is None:
-            raise ValueError("These weights don't say how their pictures were prepared. Name their --model.")
+            raise ValueError("These weights don't say how their pictures were prepared. Pass their config as --model.")
         return prepare(path, vit.spec.preprocessing)
 
     def stock(self, vit: ViT) -> Any:
         """PaddleClas's own layer with these weights, in eval mode."""
         from .stock import build_stock
 
-        return build_stock(vit, self.model)
+        return build_stock(vit, self.model if self.model and self.model.removeprefix("Fused_") in zoo.ZOO else None)

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from .. import reference
+from ..dataset import true_classes
+from ..evaluation import Judge
 from ..spec import Array, ViT
 from .case import Case, UnavailableError
 from .engines import STOCK, Engine
@@ -37,6 +39,7 @@ class Result:
     kernel: str = ""
     error: float | None = None
     top1_agreement: float | None = None
+    accuracy: dict[str, float] = field(default_factory=dict)
     peak_mb: float = 0
     seconds: list[float] = field(default_factory=list)
     ceiling_gflops: float | None = None  # of one thread, measured between this engine's turns
@@ -83,12 +86,21 @@ def _check_on_pictures(case: Case, vit: ViT, running: list[tuple[Result, Worker]
         if result.engine != STOCK.name:
             batches = (paths[start : start + case.batch] for start in range(0, len(paths), case.batch))
             answers[result.engine] = np.concatenate([worker.on_pictures(batch) for batch in batches])
-    expected = answers["fused fp32"]
+    expected, spec = answers["fused fp32"], vit.spec
     for result, _ in running:
-        if (actual := answers.get(result.engine)) is not None:
-            result.error = reference.relative_error(actual, expected)
-            if vit.spec.classifies:
-                result.top1_agreement = float(np.mean(actual.argmax(-1) == expected.argmax(-1)))
+        if (actual := answers.get(result.engine)) is None:
+            continue
+        result.error = reference.relative_error(actual, expected)
+        if spec.classifies and spec.postprocessing:
+            judge = Judge(spec.postprocessing)
+            ours, baseline = (
+                judge.answers(reference.scores(logits, spec.postprocessing.activation)) for logits in (actual, expected)
+            )
+            result.top1_agreement = judge.agreement(ours, baseline)
+            if samples := case.samples():
+                result.accuracy = judge.accuracy(
+                    ours, true_classes(samples, spec.labels, spec.logits, judge.multi_label)
+                )
 
 
 def measure(case: Case, vit: ViT, engines: Sequence[Engine], rounds: int, step: Callable[[str], None]) -> list[Result]:

@@ -32,6 +32,7 @@ def rows(case: Case, spec: ViTSpec, results: Sequence[Result]) -> list[dict[str,
     records = []
     for result in results:
         record = {key: value for key, value in asdict(result).items() if key != "seconds" and value not in (None, "")}
+        record |= record.pop("accuracy")
         if result.seconds:
             record |= {"best_ms": result.best_ms, "median_ms": result.median_ms, "runs": len(result.seconds)}
             record |= {
@@ -54,6 +55,8 @@ _COLUMNS = {
     "peak_mb": ("peak\nMB", "{:.0f}"),
     "error": ("error", "{:.1e}"),
     "top1_agreement": ("same\ntop-1", "{:.1%}"),
+    "top1": ("top-1", "{:.1%}"),
+    "mAP": ("mAP", "{:.1%}"),
     "share_of_ceiling": ("of\nceiling", "{:.0%}"),
 }
 

@@ -14,6 +14,7 @@ from .arguments import make_parser
 def main(argv: Sequence[str] | None = None, **extras: Any) -> int:
     arguments = make_parser().parse_args(argv)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    os.environ.setdefault("GLOG_minloglevel", "1")  # Paddle's C++ announces each executor
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", "No ccache found")
     warnings.formatwarning = lambda message, *_, **__: f"note: {message}\n"

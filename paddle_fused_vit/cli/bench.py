@@ -1,4 +1,3 @@
-import json
 import shlex
 import sys
 from argparse import Namespace
@@ -17,6 +16,7 @@ from ..description import PRECISIONS
 from ..native import core
 from ..spec import ViT
 from .terminal import console, progress
+from .writers import write_json
 
 
 def run_case(
@@ -73,7 +73,4 @@ def bench(arguments: Namespace, peers: Sequence[engines.Engine] = ()) -> None:
     against = "fused fp32 over the pictures" if case.images else "PaddleClas" if stock_ran else "the NumPy reference"
     out.print(f"Error is relative L2, against {against}. Peak is the whole process's host memory while timed.")
     out.print(f"To repeat: {document['command']}", soft_wrap=True)
-    if arguments.json == "-":
-        print(json.dumps(document, indent=1))
-    elif arguments.json:
-        Path(arguments.json).write_text(json.dumps(document, indent=1) + "\n")
+    write_json(arguments.json, document)

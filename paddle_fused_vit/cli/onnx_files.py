@@ -2,25 +2,17 @@
 
 from argparse import Namespace
 
-from rich import box
-from rich.table import Table
-
 from ..onnx import analysis
 from ..onnx.export import export_onnx
 from ..onnx.session import ProviderError
-from .terminal import console, printable
+from .arguments import stated_processing
+from .terminal import console, printable, table
 
 
 def export(arguments: Namespace) -> None:
     keys = ("arch", "precision", "batch_size", "outputs", "target", "img_size", "prefix", "allow_untrained")
-    export_onnx(arguments.source, arguments.output, **{key: getattr(arguments, key) for key in keys})
-
-
-def _table(first: str, *numbers: str) -> Table:
-    table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False)
-    for header in numbers:
-        table.add_column(header, justify="right")
-    return table
+    options = {key: getattr(arguments, key) for key in keys}
+    export_onnx(arguments.source, arguments.output, **options, **stated_processing(arguments))
 
 
 def inspect(arguments: Namespace) -> None:
@@ -45,26 +37,26 @@ def inspect(arguments: Namespace) -> None:
         if arguments.profile:
             raise
         out.print(f"No optimised graph: {error}")
-    table = _table("op", *columns, *["ms"] * bool(times))
+    shown = table(["op"], [*columns, *["ms"] * bool(times)])
     ops = sorted({op for column in columns.values() for op in column}, key=lambda op: (-times.get(op, 0), op))
     for op in ops:
         spent = [f"{times[op]:.2f}"] if op in times else []
-        table.add_row(printable(op), *(str(column.get(op, "")) for column in columns.values()), *spent)
-    table.add_row(
+        shown.add_row(printable(op), *(str(column.get(op, "")) for column in columns.values()), *spent)
+    shown.add_row(
         "all",
         *(str(sum(column.values())) for column in columns.values()),
         *[f"{sum(times.values()):.2f}"] * bool(times),
     )
-    out.print(table)
+    out.print(shown)
 
 
 def compare(arguments: Namespace) -> None:
     trials, out = list(analysis.compare(arguments.file, arguments.batch)), console()
-    table = _table("provider", "start and first run, ms", "median after that, ms", "error against cpu")
+    shown = table(["provider"], ["start and first run, ms", "median after that, ms", "error against cpu"])
     for trial in trials:
         if trial.failure is None:
-            table.add_row(trial.provider, f"{trial.start_ms:.0f}", f"{trial.median_ms:.2f}", f"{trial.error:.1e}")
-    out.print(table)
+            shown.add_row(trial.provider, f"{trial.start_ms:.0f}", f"{trial.median_ms:.2f}", f"{trial.error:.1e}")
+    out.print(shown)
     for trial in trials:
         if trial.failure:
             out.print(f"{trial.provider}: {trial.failure}")

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..images import UnreadableImageError, find_images
 from ..predictor import Predictor
+from .arguments import stated_processing
 from .terminal import printable, progress
-from .writers import Record, writer
+from .writers import Record, with_ranks, writer
 
 
 def _output_kind(arguments: Namespace, default: str, suffixes: tuple[str, ...]) -> str:
@@ -31,14 +32,8 @@ def _output_kind(arguments: Namespace, default: str, suffixes: tuple[str, ...]) 
 
 
 def _open_predictor(arguments: Namespace) -> Predictor:
-    overrides = {
-        key: getattr(arguments, key) for key in ("resize", "mean", "std", "interpolation") if getattr(arguments, key)
-    }
-    if arguments.backend:
-        overrides["antialias"] = arguments.backend == "pil"
-    keys = ("arch", "precision", "provider", "labels", "img_size", "prefix", "batch_size", "threads")
-    options = {key: value for key, value in vars(arguments).items() if key in keys}
-    return Predictor(arguments.source, preprocessing=overrides or None, **options)
+    keys = ("arch", "precision", "provider", "img_size", "prefix", "batch_size", "threads")
+    return Predictor(arguments.source, **stated_processing(arguments), **{key: getattr(arguments, key) for key in keys})
 
 
 def _run(arguments: Namespace, kind: str, results: Callable[[Predictor, list[str], Any], Iterator[Record]]) -> int:
@@ -46,19 +41,21 @@ def _run(arguments: Namespace, kind: str, results: Callable[[Predictor, list[str
     if not any(Path(path).exists() for path in paths):
         raise FileNotFoundError(f"There is no file or folder {paths[0]}.")
     predictor, failures = _open_predictor(arguments), 0
+
+    def skip(error: UnreadableImageError) -> None:
+        nonlocal failures
+        failures += 1
+        print(printable(str(error)), file=sys.stderr)
+        bar.advance(task)
+
+    records = results(predictor, paths, skip)
+    print(printable(str(predictor.processing)), file=sys.stderr)
     print(f"{len(paths)} picture{'s' * (len(paths) != 1)} on {predictor.runs_on}", file=sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", newline="")
     with progress(rate=True) as bar, writer(kind, arguments.output) as write:
         task = bar.add_task("", total=len(paths))
-
-        def skip(error: UnreadableImageError) -> None:
-            nonlocal failures
-            failures += 1
-            print(printable(str(error)), file=sys.stderr)
-            bar.advance(task)
-
-        for record in results(predictor, paths, skip):
+        for record in records:
             write(record)
             bar.advance(task)
     if failures:
@@ -68,7 +65,17 @@ def _run(arguments: Namespace, kind: str, results: Callable[[Predictor, list[str
 
 def predict(arguments: Namespace) -> int:
     kind = _output_kind(arguments, "table", ("jsonl", "csv"))
-    return _run(arguments, kind, lambda predictor, paths, skip: predictor.iter_predict(paths, arguments.topk, skip))
+
+    def records(predictor: Predictor, paths: list[str], skip: Any) -> Iterator[Record]:
+        results = predictor.iter_predict(paths, arguments.topk, skip)
+        if kind == "table":  # raw values are no percentages
+            return (result | {"raw": predictor.scoring.activation == "none"} for result in results)
+        if kind == "jsonl":
+            return results
+        ranks = min(arguments.topk or predictor.scoring.most_classes(predictor.class_num), predictor.class_num)
+        return (with_ranks(result, ranks, bool(predictor.labels)) for result in results)
+
+    return _run(arguments, kind, records)
 
 
 def embed(arguments: Namespace) -> int:

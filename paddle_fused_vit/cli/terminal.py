@@ -1,5 +1,9 @@
+from collections.abc import Iterable
+
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TextColumn, TimeRemainingColumn
+from rich.table import Table
 from rich.text import Text
 
 
@@ -14,6 +18,13 @@ def console(stderr: bool = False) -> Console:
 def printable(text: str) -> str:
     """With escapes for what would steer a terminal, and for bytes of a file name that are no UTF-8."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def table(texts: Iterable[str], numbers: Iterable[str]) -> Table:
+    made = Table(*texts, box=box.SIMPLE_HEAD, pad_edge=False)
+    for header in numbers:
+        made.add_column(header, justify="right")
+    return made
 
 
 class _Rate(ProgressColumn):

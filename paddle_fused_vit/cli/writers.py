@@ -21,13 +21,19 @@ def _as_text(cell: str) -> str:
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
 
 
+def with_ranks(record: Record, ranks: int, labelled: bool) -> Record:
+    """For CSV, whose rows are equally long, though a threshold leaves each picture its own number of classes."""
+    keys = ("class_ids", "scores", "label_names")[: 2 + labelled]
+    return record | {key: record[key] + [""] * (ranks - len(record[key])) for key in keys}
+
+
 def _cells(record: Record) -> Record:
     cells: Record = {"filename": _as_text(record["filename"])}
     if "vector" in record:
         return cells | {f"v{index}": value for index, value in enumerate(record["vector"])}
     for rank, (class_id, score) in enumerate(zip(record["class_ids"], record["scores"], strict=True), 1):
         label = {f"label_{rank}": _as_text(record["label_names"][rank - 1])} if record["label_names"] else {}
-        cells |= {f"class_id_{rank}": class_id, **label, f"score_{rank}": f"{score:.6g}"}
+        cells |= {f"class_id_{rank}": class_id, **label, f"score_{rank}": score if score == "" else f"{score:.6g}"}
     return cells
 
 
@@ -43,8 +49,28 @@ def _write_jsonl(file: TextIO, record: Record, first: bool) -> None:
 def _write_table(file: TextIO, record: Record, first: bool) -> None:
     names = record["label_names"] or [""] * len(record["scores"])
     rows = zip(record["scores"], record["class_ids"], names, strict=True)
-    lines = [f"  {score:7.2%}  {class_id:5}  {printable(name)}".rstrip() for score, class_id, name in rows]
+    form = "7.4g" if record.get("raw") else "7.2%"
+    lines = [f"  {score:{form}}  {class_id:5}  {printable(name)}".rstrip() for score, class_id, name in rows]
     file.write("\n".join([printable(record["filename"]), *lines, ""]))
+
+
+def check_json_target(target: str | None, *inputs: Path | None) -> None:
+    """Before the work, so that none of it is lost and no input is replaced."""
+    if target is None or target == "-":
+        return
+    path = Path(target)
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"--json must be a file in a folder that exists, but is {path}.")
+    is_input = path.is_file() and any(other and other.exists() and path.samefile(other) for other in inputs)
+    if is_input or (path.is_file() and path.suffix.lower() != ".json"):
+        raise ValueError(f"{path} is an input or no .json file, so it is not replaced.")
+
+
+def write_json(target: str | None, document: Record) -> None:
+    if target == "-":
+        print(json.dumps(document, indent=1))
+    elif target:
+        Path(target).write_text(json.dumps(document, indent=1) + "\n")
 
 
 @contextmanager

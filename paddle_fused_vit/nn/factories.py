@@ -1,7 +1,7 @@
 """Fused models by name: load, a Fused_* factory for each PaddleClas ViT, and their registration."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,10 @@ from wrapt import register_post_import_hook
 
 from .. import sources, zoo
 from ..description import check_precision, pop_precision
-from ..sources import checkpoint, pdparams, published
-from ..spec import Step, ViTSpec, Weights
+from ..sources.imagenet import with_imagenet_labels
+from ..sources.paddleclas import pdparams, published
+from ..sources.paddleclas.pretrained import read as read_pretrained
+from ..spec import Step, ViTSpec, Weights, checksum
 from . import glue, heads, parameters
 from .custom_ops import cast
 from .layer import FusedVisionTransformer
@@ -25,7 +27,7 @@ def load(
     img_size: int | tuple[int, int] | None = None,
     prefix: str | None = None,
 ) -> FusedVisionTransformer:
-    """A fused model in eval mode, from a .pdparams file, a PaddleClas model name, or a hub id or folder."""
+    """A fused model in eval mode, from a checkpoint, an exported folder, a model name, or a hub id or folder."""
     check_precision(precision)
     spec, weights = sources.read(source, arch, img_size, prefix)
     model = FusedVisionTransformer.from_spec(spec, parameters.create(spec, weights), precision)
@@ -36,10 +38,10 @@ def load(
 class FusedAestheticPredictor(nn.Layer):
     """CLIP's class token, scored. It has the state-dict keys of PaddleClas's wrapper."""
 
-    def __init__(self, spec: ViTSpec, weights: Weights, precision: str) -> None:
+    def __init__(self, spec: ViTSpec, parts: Mapping[str, Tensor], precision: str) -> None:
         super().__init__()
         unused_head = Step("linear", "head.fc_head", spec.embed_dim, 1000)
-        parts = parameters.create(replace(spec, head=(unused_head,)), weights)
+        parts = {**parts, **parameters.create_fresh(unused_head.weight_shapes())}
         self.model = FusedVisionTransformer.from_spec(replace(spec, head=(unused_head,), neck=()), parts, precision)
         self._scorer = heads.add_steps(self, spec.neck, parts)
 
@@ -65,13 +67,16 @@ def _factory(name: str) -> Callable[..., nn.Layer]:
         precision = pop_precision(kwargs)
         spec = zoo.spec_of(name, **kwargs)
         weights: Weights = {}
+        fresh: list[str] = []
         if pretrained is not False and pretrained is not None:
-            weights = checkpoint.read_for(spec, _find_pretrained(name, pretrained, use_ssld), name)
-        if pretrained is True:
-            spec = published.with_imagenet_labels(spec)
+            weights, fresh = read_pretrained(_find_pretrained(name, pretrained, use_ssld), spec, name, kwargs)
+        # Only of the published weights does the name say how they were trained.
+        spec = with_imagenet_labels(spec) if pretrained is True and not fresh else spec.computation
+        parts = parameters.create(spec, weights)
+        spec = replace(spec, untrained=tuple((key, checksum(cast(parts[key], float32).numpy())) for key in fresh))
         if name == zoo.AESTHETIC:
-            return FusedAestheticPredictor(spec, weights, precision)
-        return FusedVisionTransformer.from_spec(spec, parameters.create(spec, weights), precision)
+            return FusedAestheticPredictor(spec, parts, precision)
+        return FusedVisionTransformer.from_spec(spec, parts, precision)
 
     build.__name__ = build.__qualname__ = f"Fused_{name}"
     build.__doc__ = f"PaddleClas's {name} on the fused kernels. Takes its arguments, and `precision`."

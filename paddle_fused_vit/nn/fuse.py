@@ -4,7 +4,7 @@ from typing import Any
 from paddle import nn
 
 from ..description import check_precision
-from ..sources import layer, probe
+from ..sources.paddleclas import layer, probe
 from .layer import FusedVisionTransformer
 
 

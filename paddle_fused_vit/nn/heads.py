@@ -7,7 +7,7 @@ import paddle.nn.functional as F  # noqa: N812
 from paddle import Tensor, nn
 
 from ..spec import Step
-from .custom_ops import cast
+from .custom_ops import cast, untraced
 
 
 def _float32(tensor: Tensor | None) -> Tensor | None:
@@ -30,6 +30,8 @@ class StepLayer(nn.Layer):
         if self.step.op == "batch_norm":
             mean, variance = _float32(self._mean), _float32(self._variance)
             return F.batch_norm(x, mean, variance, weight, bias, epsilon=self.step.epsilon)
+        if self.step.op == "tanh":
+            return x.tanh()
         if self.step.op == "flatten":
             return x.flatten(1)
         if self.step.op == "normalize":
@@ -63,6 +65,7 @@ def call(layer: nn.Layer, x: Tensor) -> Tensor:
     return layer(cast(x, weights[0].dtype) if weights else x)
 
 
+@untraced
 def _computes_in_float32(layer: nn.Layer) -> bool:
     if type(layer) is nn.Sequential:
         return all(map(_computes_in_float32, layer.children()))

@@ -1,5 +1,7 @@
 """Paddle parameters for a spec's weights, on the current device and in the default dtype."""
 
+from collections.abc import Mapping
+
 import paddle
 from paddle.base.framework import EagerParamBase
 
@@ -20,6 +22,14 @@ def _fresh(name: str, shape: Shape) -> paddle.Tensor:
     return paddle.full(shape, 0 if name.endswith("bias") else 1, "float32")
 
 
+def _parameter(tensor: paddle.Tensor) -> paddle.Tensor:
+    return from_tensor(cast(tensor, getattr(paddle, paddle.get_default_dtype())))
+
+
+def create_fresh(shapes: Mapping[str, Shape]) -> dict[str, paddle.Tensor]:
+    return {name: _parameter(_fresh(name, shape)) for name, shape in shapes.items()}
+
+
 def create(spec: ViTSpec, weights: Weights) -> dict[str, paddle.Tensor]:
     """Whatever `weights` lacks starts as in an untrained model."""
     tensors = {}
@@ -27,6 +37,5 @@ def create(spec: ViTSpec, weights: Weights) -> dict[str, paddle.Tensor]:
         if name.endswith(INDEX_SUFFIX):
             tensors[name] = paddle.to_tensor(weights.get(name, relative_position_index(spec.grid)))
         else:
-            tensor = paddle.to_tensor(weights[name]) if name in weights else _fresh(name, shape)
-            tensors[name] = from_tensor(cast(tensor, getattr(paddle, paddle.get_default_dtype())))
+            tensors[name] = _parameter(paddle.to_tensor(weights[name]) if name in weights else _fresh(name, shape))
     return tensors

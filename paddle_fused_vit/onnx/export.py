@@ -12,8 +12,10 @@ import numpy as np
 import onnx
 
 from .. import reference, sources
+from ..overrides import LabelsArgument, Overrides, PostprocessingArgument, PreprocessingArgument
+from ..processing import Postprocessing
 from ..resample import at_picture_size
-from ..spec import Array, ViT
+from ..spec import Array, ViT, checksum
 from . import options
 from .graph import GRAPHS, INPUT
 from .metadata import Metadata
@@ -35,18 +37,28 @@ def export_onnx(
     *,
     img_size: int | tuple[int, int] | None = None,
     prefix: str | None = None,
+    labels: LabelsArgument = None,
+    preprocessing: PreprocessingArgument = None,
+    postprocessing: PostprocessingArgument = None,
     allow_untrained: bool = False,
 ) -> Path:
-    """Exports a stock or fused layer, a checkpoint, a model name or a hub id. Returns the file's path."""
+    """Exports whatever `load` takes, with its labels, preprocessing and postprocessing. Returns the file's path."""
     path, outputs = Path(path).expanduser(), (outputs,) if isinstance(outputs, str) else tuple(outputs)
     _check_options(path, precision, batch_size, outputs, target)
-    vit = at_picture_size(sources.read(source, arch, img_size, prefix))
+    overrides = Overrides.of(labels, preprocessing, postprocessing)
+    spec, weights = at_picture_size(sources.read(source, arch, img_size, prefix, overrides))
+    processing = overrides.apply(spec.processing, spec.input_shape, spec.logits)
+    vit = ViT(spec.with_processing(processing), weights)
     if not allow_untrained:
         _refuse_untrained(vit)
     if not vit.spec.classifies and outputs == options.DEFAULT_OUTPUTS:
         outputs = ("features",)
     if not vit.spec.classifies and {"logits", "probabilities"} & set(outputs):
         raise ValueError("This model has no classifier, so its outputs can be features and tokens.")
+    if "probabilities" in outputs and (processing.postprocessing or Postprocessing()).activation == "none":
+        raise ValueError(
+            "Nothing states a softmax or sigmoid for this model. Export its logits, or pass postprocessing."
+        )
 
     batch_size = batch_size or (1 if target == "minimal" else None)
     images = _probe_images(vit)
@@ -54,9 +66,7 @@ def export_onnx(
     graph = GRAPHS[target](vit, precision, batch_size)
     model = graph.build({name: array.shape[1:] for name, array in expected.items()})
     kind = "classifier" if vit.spec.classifies else "features"
-    onnx.helper.set_model_props(
-        model, Metadata(kind, precision, vit.spec.preprocessing, vit.spec.labels).to_properties()
-    )
+    onnx.helper.set_model_props(model, Metadata(kind, precision, processing).to_properties())
     external = graph.op.constant_bytes > _PROTOBUF_LIMIT
     if external and target == "minimal":
         raise ValueError("This model is over 2 GB, and the minimal target has no external data.")
@@ -75,6 +85,7 @@ def export_onnx(
         if external:
             data.replace(path.with_name(data.name))
         unfinished.replace(path)
+    print(processing, file=sys.stderr)
     print(f"Wrote {path}{f' and {data.name}' * external}. {verdict}", file=sys.stderr)
     return path
 
@@ -95,12 +106,15 @@ def _check_options(path: Path, precision: str, batch_size: int | None, outputs: 
 def _refuse_untrained(vit: ViT) -> None:
     """PaddleClas starts these biases at zero, and only warns when a checkpoint leaves them so."""
     heads = [f"{step.name}.bias" for step in vit.spec.head if step.op == "linear" and step.bias]
-    for name in ["blocks.0.mlp.fc2.bias", *heads]:
-        if not vit.weights[name].any():
-            raise ValueError(
-                f"{name} is all zeros, so these weights were never trained or loaded. "
-                "To export them anyway, pass allow_untrained=True or --allow-untrained."
-            )
+    signs = [f"{name} is all zeros" for name in ["blocks.0.mlp.fc2.bias", *heads] if not vit.weights[name].any()]
+    if vit.spec.untrained:  # by value, since a wrapper's reading renames weights
+        present = set(map(checksum, vit.weights.values()))
+        signs += [f"{name} is as it was started" for name, start in vit.spec.untrained if start in present]
+    if signs:
+        raise ValueError(
+            f"{signs[0]}, so these weights were never trained or loaded. "
+            "To export them anyway, pass allow_untrained=True or --allow-untrained."
+        )
 
 
 def _probe_images(vit: ViT) -> Array:
@@ -118,7 +132,7 @@ def _reference_outputs(vit: ViT, images: Array, names: tuple[str, ...]) -> dict[
     if vit.spec.classifies:
         arrays |= {
             "logits": output,
-            "probabilities": reference.softmax(output),
+            "probabilities": reference.scores(output, (vit.spec.postprocessing or Postprocessing()).activation),
             "features": reference.features(*vit, tokens),
         }
     return {name: arrays[name] for name in names}

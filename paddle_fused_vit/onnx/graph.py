@@ -45,7 +45,9 @@ class StandardGraph:
         if outputs.keys() - tensors.keys():
             tensors["logits" if spec.classifies else "features"] = self.head(*self.read(x, kept, spec.output_readout))
         if "probabilities" in outputs:
-            tensors["probabilities"] = op("Softmax", tensors["logits"], axis=-1)
+            assert spec.postprocessing is not None
+            logits, sigmoid = tensors["logits"], spec.postprocessing.activation == "sigmoid"
+            tensors["probabilities"] = op("Sigmoid", logits) if sigmoid else op("Softmax", logits, axis=-1)
         if "tokens" in outputs and tensors.get("features") == x:  # one tensor can't have two names
             tensors["features"] = op("Reshape", x, [-1, kept, spec.embed_dim])
         return op.finish({name: (tensors[name], [batch, *shape]) for name, shape in outputs.items()})
@@ -186,6 +188,8 @@ class StandardGraph:
                 case "batch_norm":
                     scale, shift = reference.batch_norm_terms(self.weights, step)
                     x = op("Add", op("Mul", x, scale), shift)
+                case "tanh":
+                    x = op("Tanh", x)
                 case "normalize":
                     squares = op("Mul", op("ReduceMean", op("Mul", x, x), axes=[-1]), np.float32(shape[-1]))
                     x = op("Div", x, op("Sqrt", op("Add", squares, np.float32(1e-24))))

@@ -3,20 +3,9 @@
 import numpy as np
 from onnx import TensorProto
 
+from ..quantized import ROTATION_BLOCK, rotation
 from ..spec import Array
 from .writer import Writer
-
-_BLOCK = 64
-
-
-def rotation() -> Array:
-    """[64, 64], orthogonal: the Hadamard rotation of the native int8 kernels."""
-    index = np.arange(_BLOCK)
-
-    def parity(bits: Array) -> Array:
-        return (-1.0) ** np.sum([bits >> shift & 1 for shift in range(6)], axis=0)
-
-    return (parity(index & index >> 3 & 7)[:, None] * parity(index[:, None] & index) / 8).astype(np.float32)
 
 
 class FloatLinear:
@@ -55,14 +44,14 @@ class Int8Linear(FloatLinear):
         op = self.op
         if padded != width:
             x = op("Pad", x, [0, 0, 0, padded - width])
-        x = op("Reshape", op("MatMul", op("Reshape", x, [-1, _BLOCK]), rotation()), [-1, padded])
+        x = op("Reshape", op("MatMul", op("Reshape", x, [-1, ROTATION_BLOCK]), rotation()), [-1, padded])
         peak = op("Max", op("ReduceMax", op("Abs", x), axes=[1]), np.float32(1e-30))
         return op("QuantizeLinear", op("Div", x, peak), np.float32(1 / 127), np.uint8(128)), peak
 
     def __call__(self, x: str, weight: Array, bias: Array | None) -> str:
         op, (inputs, outputs) = self.op, weight.shape
-        weight = np.pad(weight, ((0, -inputs % _BLOCK), (0, 0)))
-        rotated = (rotation().T @ weight.reshape(-1, _BLOCK, outputs)).reshape(weight.shape)
+        weight = np.pad(weight, ((0, -inputs % ROTATION_BLOCK), (0, 0)))
+        rotated = (rotation().T @ weight.reshape(-1, ROTATION_BLOCK, outputs)).reshape(weight.shape)
         steps = np.maximum(np.abs(rotated).max(0), np.abs(rotated[::2] + rotated[1::2]).max(0)).clip(1e-30) / 127
         codes = np.rint(rotated / steps).astype(np.int8)
         if x not in self._quantized:

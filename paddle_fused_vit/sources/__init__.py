@@ -1,65 +1,91 @@
-"""From whatever holds a ViT to its spec and weights. Only a Paddle layer needs Paddle."""
+"""From whatever holds a ViT to its spec and weights. Only a Paddle layer or an exported model needs Paddle."""
 
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .. import zoo
+from ..overrides import NO_OVERRIDES, Overrides
+from ..processing import pair
 from ..resample import resized
 from ..spec import ViT
-from . import checkpoint, hub, pdparams, published
-from .checkpoint import Arch
+from .hub import download, folder
+from .imagenet import with_imagenet_labels
+from .paddleclas import checkpoint, exported, pdparams, published
+from .paddleclas.config import Arch, Config
 
 __all__ = ["Arch", "is_hub", "is_name", "read"]
 
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(@(?P<revision>[\w./-]+))?", re.ASCII)
+_MODEL_FILE = re.compile(r"\.(pd\w+|json|ya?ml|safetensors|onnx)$")
+
 
 def read(
-    source: Any, arch: Arch = None, img_size: int | tuple[int, int] | None = None, prefix: str | None = None
+    source: Any,
+    arch: Arch = None,
+    img_size: int | tuple[int, int] | None = None,
+    prefix: str | None = None,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> ViT:
-    """`source` is a layer, a .pdparams file or its folder, a PaddleClas model name, or a hub id or folder."""
+    """`source` is a layer, a checkpoint, an exported folder, a PaddleClas model name, or a hub id or folder.
+
+    `overrides` is not applied here. It only spares the reading of what it replaces.
+    """
+    config, size = Config.from_arch(arch), None if img_size is None else pair(img_size)
     if isinstance(source, ViT):
         vit = source
     elif hasattr(source, "named_sublayers"):
-        from . import wrappers
+        from .paddleclas import wrappers
 
-        vit = wrappers.read(source, prefix)
-        if arch is not None:  # the layer says what is computed, but not how its pictures were prepared
-            name, arguments = checkpoint.split_arch(arch)
-            settings = zoo.spec_of(name, **arguments | {"img_size": vit.spec.img_size}).preprocessing
-            vit = vit._replace(spec=replace(vit.spec, preprocessing=settings))
+        vit = wrappers.read(source, config, prefix, overrides)
     elif isinstance(source, str | os.PathLike):
-        vit = _read_named(os.fspath(source), arch, prefix)
+        vit = _read_named(os.fspath(source), config, size, prefix, overrides)
     else:
         raise TypeError(
             f"A model is a Paddle layer, a path, a model name or a hub id, but got {type(source).__name__}."
         )
-    return vit if img_size is None else resized(vit, img_size)
-
-
-def is_hub(source: str) -> bool:
-    """A mistyped path in a folder that exists is not taken for a hub id."""
-    path = Path(source).expanduser()
-    if path.exists():
-        return path.suffix == ".safetensors" or path.name == "config.json" or (path / "config.json").exists()
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and not path.parent.exists() and ".pd" not in path.suffix
+    return vit if size is None else resized(vit, size)
 
 
 def is_name(source: str) -> bool:
     """A model name or hub id, which means the same in any folder and on any machine."""
-    return not pdparams.exists(Path(source).expanduser())
-
-
-def _read_named(source: str, arch: Arch, prefix: str | None) -> ViT:
     path = Path(source).expanduser()
-    if source.removeprefix("Fused_") in zoo.ZOO and not pdparams.exists(path):
-        vit = checkpoint.read(published.download(source), arch or source, prefix)
-        return vit._replace(spec=published.with_imagenet_labels(vit.spec))
+    return not pdparams.exists(path) and not exported.find(path)
+
+
+def is_hub(source: str) -> bool:
+    path = Path(source).expanduser()
+    if not is_name(source):
+        return folder.is_hub_path(path) and not exported.find(path)
+    # In a folder of Paddle's files, it is a mistyped path.
+    beside_models = any(any(path.parent.glob(pattern)) for pattern in ("*.pd*params", "*/*.pd*params"))
+    return bool(_HUB_ID.fullmatch(source)) and not _MODEL_FILE.search(source) and not beside_models
+
+
+def _read_named(
+    source: str, config: Config | None, size: tuple[int, int] | None, prefix: str | None, overrides: Overrides
+) -> ViT:
+    path = Path(source).expanduser()
+    if graph := exported.find(path):
+        if prefix is not None:
+            raise ValueError(f"{source} is one exported model, so it takes no prefix.")
+        return exported.read(graph, config, size, overrides)
     if is_hub(source):
-        if arch is not None or prefix is not None:
-            raise ValueError(f"{source} describes itself in config.json, so it takes no arch or prefix.")
-        return hub.read(path if path.is_dir() else path.parent if path.exists() else hub.download(source))
-    if re.fullmatch(r"\w+", source) and not pdparams.exists(path):
+        if prefix is not None:
+            raise ValueError(f"{source} describes itself in config.json, so it takes no prefix.")
+        if is_name(source) and (hub_id := _HUB_ID.fullmatch(source)):
+            path = download.fetch(**hub_id.groupdict())
+        vit = folder.read(path, source, size, overrides)
+        if config and vit.spec.preprocessing:
+            raise ValueError(f"{source} states its own layers and preprocessing, so it takes no arch.")
+        return config.describe(vit, overrides) if config else vit
+    if is_name(source) and source.removeprefix("Fused_") in zoo.ZOO:
+        config = config or Config.of_name(source)
+        weights = published.download(source, config.architecture(prefix).use_ssld)
+        vit = checkpoint.read(weights, config, prefix, overrides)
+        return vit._replace(spec=with_imagenet_labels(vit.spec))
+    if is_name(source) and re.fullmatch(r"\w+", source):
         raise FileNotFoundError(f"There is no file {source}, and PaddleClas has no such ViT. {zoo.suggest(source)}")
-    return checkpoint.read(pdparams.find(path), arch, prefix)
+    path = pdparams.find(path)
+    return checkpoint.read(path, Config.for_checkpoint(path, config), prefix, overrides)

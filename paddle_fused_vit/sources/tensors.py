@@ -1,5 +1,6 @@
 """Checks stored tensors against a spec."""
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -38,12 +39,13 @@ def summary(problems: list[str]) -> str:
 
 
 def take(spec: ViTSpec, tensors: Weights, origin: object) -> dict[str, Array]:
-    """The spec's weights in float32, from tensors that have no misfits."""
-
+    """Those of the spec's weights that `tensors` has, in float32. Their shapes must have been checked."""
     weights = {}
     for name, shape in spec.weight_shapes().items():
         if name.endswith(INDEX_SUFFIX):
             weights[name] = tensors.get(name, relative_position_index(spec.grid)).astype(np.int64)
+        elif name not in tensors:
+            continue
         elif (array := tensors[name]).dtype.name not in ("float16", "bfloat16", "float32", "float64"):
             raise ValueError(f"{name} in {origin} holds {array.dtype.name}, but weights must be floats.")
         else:  # allocated on this thread: glibc would keep what other threads allocate, even once it is freed
@@ -60,3 +62,13 @@ def take(spec: ViTSpec, tensors: Weights, origin: object) -> dict[str, Array]:
     with ThreadPoolExecutor(4) as pool:  # transposing PyTorch's matrices is much of the time to load
         list(pool.map(fill, (name for name in weights if not name.endswith(INDEX_SUFFIX))))
     return weights
+
+
+def refuse_unused(names: Iterable[str], origin: object, way_out: str) -> None:
+    if unused := [name for name in names if not name.endswith(INDEX_SUFFIX)]:
+        raise ValueError(f"{origin} holds tensors that the model would not use: {summary(unused)}. {way_out}")
+
+
+def widen_bfloat16(array: Array) -> Array:
+    """Paddle hands bfloat16 to NumPy as uint16."""
+    return (array.astype(np.uint32) << 16).view(np.float32) if array.dtype == np.uint16 else array

@@ -5,30 +5,17 @@ import onnxruntime
 import openvino
 import paddle
 import pytest
-from helpers import CAE_OPTIONS, assert_same, images, randomize, zoo_module
+from helpers import CAE_OPTIONS, ZOO_FILES, assert_same, forced_arguments, images, randomize, zoo_module
 from paddleclas.ppcls import arch
 
 import paddle_fused_vit as pfv
-from paddle_fused_vit import sources, zoo
+from paddle_fused_vit import zoo
 
-FILES = ("vision_transformer", "distilled_vision_transformer", "foundation_vit", "cae")
 # Stock MAE-huge fails by default. The CAE options are those of its config.
 OPTIONS = {
     "MAE_vit_huge_patch14": {"return_embed": True},
     "cae_large_patch16_224": {"use_rel_pos_bias": True, "use_abs_pos_emb": False},
 }
-
-
-@pytest.fixture
-def two_blocks(monkeypatch):
-    for name in FILES:
-        module = zoo_module(name)
-        for root in {module.VisionTransformer, getattr(module, "DistilledVisionTransformer", None)} - {None}:
-
-            def cut(self, *arguments, whole=root.__init__, **options):
-                whole(self, *arguments, **options | {"depth": 2})
-
-            monkeypatch.setattr(root, "__init__", cut)
 
 
 def build(name):
@@ -45,16 +32,17 @@ def build(name):
 
 
 def test_the_zoo_has_all_that_paddleclas_exports():
-    exported = {name for file in FILES for name in zoo_module(file).MODEL_URLS if hasattr(arch, name)}
+    exported = {name for file in ZOO_FILES for name in zoo_module(file).MODEL_URLS if hasattr(arch, name)}
     assert zoo.ZOO.keys() == exported | {zoo.AESTHETIC}
-    for file in FILES:
+    for file in ZOO_FILES:
         for name in exported & zoo_module(file).MODEL_URLS.keys():
             assert zoo.url_of(name) == zoo_module(file).MODEL_URLS[name]
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)
-def test_factory_fuse_load_and_export(name, two_blocks, tmp_path):
-    stock, forward, options = build(name)
+def test_factory_fuse_load_and_export(name, tmp_path):
+    with forced_arguments(depth=2):
+        stock, forward, options = build(name)
     x = images(2, zoo.spec_of(name).img_size)
     with paddle.no_grad():
         expected = forward(x)
@@ -84,15 +72,7 @@ def test_depth_of_each_row(name, monkeypatch):
     def note(self, *arguments, **options):
         raise ReachedError(options["depth"])
 
-    for file in FILES:
+    for file in ZOO_FILES:
         monkeypatch.setattr(zoo_module(file).VisionTransformer, "__init__", note)
     with pytest.raises(ReachedError, match=f"^{zoo.spec_of(name).depth}$"):
         build(name)
-
-
-def test_a_layer_brings_its_familys_preprocessing_where_that_is_certain():
-    assert (
-        sources.read(arch.DeiT_tiny_patch16_224()).spec.preprocessing
-        == zoo.spec_of("DeiT_tiny_patch16_224").preprocessing
-    )
-    assert zoo.preprocessing_for(zoo.spec_of("ViT_base_patch16_224")) is None  # DeiT-B has the same layers

@@ -55,10 +55,10 @@ def test_build_model_fuse_and_load(config, tmp_path):
     for model in (made, pfv.fuse(stock)):
         assert any(isinstance(part, pfv.FusedVisionTransformer) for part in model.sublayers(True))
         paddle.utils.map_structure(assert_same, model(images()), expected)
-    expected = expected.get("features", expected.get("Student")) if isinstance(expected, dict) else expected
+    expected = expected.get("logits", expected.get("Student")) if isinstance(expected, dict) else expected
     paddle.save(stock.state_dict(), str(tmp_path / "a.pdparams"))
-    for source in (tmp_path, stock, made):
-        assert_same(pfv.load(source)(images()), expected)
+    for loaded in (pfv.load(tmp_path, CONFIGS[config]), pfv.load(stock), pfv.load(made)):
+        assert_same(loaded(images()), expected)
 
 
 def test_shitu_checkpoint(tmp_path):
@@ -76,9 +76,9 @@ def test_shitu_checkpoint(tmp_path):
     assert isinstance(build(config, "Fused_").backbone, pfv.FusedVisionTransformer)
     stock = randomize(build(config))
     paddle.save(stock.state_dict(), str(tmp_path / "a.pdparams"))
-    loaded = pfv.load(tmp_path)
+    loaded = pfv.load(tmp_path, config)
     assert_same(loaded(images(1, 224)), stock(images(1, 224))["features"])
-    assert (loaded.spec.preprocessing.resize, loaded.spec.preprocessing.antialias) == ((224, 224), False)
+    assert loaded.spec.preprocessing is None  # an Arch section does not state it
 
 
 def test_a_head_put_in_afterwards():
@@ -129,7 +129,5 @@ def test_code_for_the_fused_vit_branch(tmp_path):
         pfv.FusedVisionTransformer(depth=1, use_weight_only=True, quant_type="weight_only_int4").kernel[0]
         == "weight_only_int4"
     )
-    with pytest.raises(ValueError, match=r"head.weight has shape \[768, 1000\], not \[768, 5\]"):
-        Fused_ViT_small_patch16_224(pretrained=str(tmp_path / "vit"), img_size=32, class_num=5)
     with pytest.raises(TypeError, match="no argument 'num_classes'"):
         Fused_ViT_small_patch16_224(num_classes=5)

@@ -49,7 +49,12 @@ def test_errors_in_a_static_graph():
 
 
 @pytest.mark.parametrize(
-    "build", [lambda: small_cae(use_rel_pos_bias=True), lambda: small_foundation(img_size=16, return_embed=True)]
+    "build",
+    [
+        lambda: small_cae(use_rel_pos_bias=True),
+        lambda: small_foundation(img_size=16, return_embed=True),
+        small_foundation,
+    ],
 )
 def test_saved_model_runs_in_a_fresh_process_on_another_tier(tmp_path, build):
     stock = build()

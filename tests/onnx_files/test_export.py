@@ -13,8 +13,8 @@ import paddle_fused_vit as pfv
 from paddle_fused_vit import reference, sources, zoo
 from paddle_fused_vit.images import prepare
 from paddle_fused_vit.onnx import analysis, export, graph
-from paddle_fused_vit.onnx.linear import rotation
 from paddle_fused_vit.onnx.options import OUTPUTS
+from paddle_fused_vit.quantized import rotation
 from paddle_fused_vit.random_weights import random_weights
 from paddle_fused_vit.spec import ViT
 
@@ -139,9 +139,9 @@ def test_random_weights_are_not_exported_by_accident(tmp_path):
 
 def test_what_only_paddle_can_run_is_refused_by_name(tmp_path):
     model = small_vit()
-    model.head = paddle.nn.Sequential(model.head, paddle.nn.Tanh())
+    model.head = paddle.nn.Sequential(model.head, paddle.nn.ReLU())
     for source in (model, pfv.fuse(model)):
-        with pytest.raises(ValueError, match=r"head\.1: only Paddle can run this Tanh"):
+        with pytest.raises(ValueError, match=r"head\.1: only Paddle can run this ReLU"):
             pfv.export_onnx(source, tmp_path / "a.onnx")
     wrapped = paddle.nn.Sequential(small_vit(), paddle.nn.Softmax())
     with pytest.raises(ValueError, match=r"forward of Sequential. For its ViT alone, pass prefix='0\.'"):

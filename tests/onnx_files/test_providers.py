@@ -17,6 +17,7 @@ from paddle_fused_vit.notice import Notice
 from paddle_fused_vit.onnx import analysis, session
 from paddle_fused_vit.onnx.metadata import KEY, Metadata
 from paddle_fused_vit.onnx.session import ProviderError, Session
+from paddle_fused_vit.processing import Processing
 
 CPU, CUDA, DML = "CPUExecutionProvider", "CUDAExecutionProvider", "DmlExecutionProvider"
 
@@ -116,23 +117,26 @@ def test_a_file_exported_in_format_1():
     assert predictor.preprocessing == pfv.Preprocessing(
         32, (32, 32), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "bicubic"
     )
+    assert predictor.scoring == pfv.Postprocessing("softmax")
     assert predictor.predict(PHOTOS[0], 1)[0]["label_names"] == [str(stored["cat"])]
 
 
 def test_damage_to_the_metadata_gives_a_clear_error(fuzz_rounds):
-    spec, chance = small().spec, random.Random(0)
-    whole = Metadata("classifier", "fp32", spec.preprocessing, spec.labels[:2]).to_properties()[KEY]
+    after, chance = pfv.Postprocessing("sigmoid", 0.5, 2), random.Random(0)
+    whole = Metadata("classifier", "fp32", Processing(small().spec.preprocessing, after, ("a", "b"))).to_properties()[
+        KEY
+    ]
     for _ in range(fuzz_rounds):
         fields = json.loads(whole)
-        table = chance.choice([fields, fields["preprocessing"]])
+        table = chance.choice([fields, fields["preprocessing"], fields["postprocessing"]])
         table[chance.choice(list(table))] = chance.choice(
             [None, -1, 1e999, 10**400, "x", [], [[1]], {}, [1, 2, 3], [0.5], True]
         )
         for text in (damaged(whole.encode(), chance).decode("latin-1"), json.dumps(fields)):
             try:
-                settings = Metadata.from_properties({KEY: text}, "a.onnx").preprocessing
+                settings = Metadata.from_properties({KEY: text}, "a.onnx").processing.preprocessing
                 assert settings is None or min(settings.crop) > 0
             except ValueError as error:
                 assert "a.onnx" in str(error)
-    with pytest.raises(ValueError, match="is in format 2, but"):
-        Metadata.from_properties({KEY: '{"format": 2}'}, "a.onnx")
+    with pytest.raises(ValueError, match="is in format 3, but"):
+        Metadata.from_properties({KEY: '{"format": 3}'}, "a.onnx")

@@ -7,10 +7,10 @@ from samples import CAT, PHOTOS, photo
 
 from paddle_fused_vit import zoo
 from paddle_fused_vit.images import UnreadableImageError, find_images, prepare
-from paddle_fused_vit.labels import read_labels
-from paddle_fused_vit.spec import Preprocessing
+from paddle_fused_vit.processing import Preprocessing
 
 DEIT, VIT = (zoo.spec_of(f"{family}_base_patch16_224").preprocessing for family in ("DeiT", "ViT"))
+SHITU = Preprocessing((224, 224), (224, 224), **zoo.IMAGENET, interpolation="bicubic", antialias=False)
 
 
 def grey_levels(actual, expected, settings):
@@ -23,9 +23,7 @@ def encoded(image, kind, **options):
 
 
 @pytest.mark.parametrize("size", [None, (97, 131), (1500, 701)])
-@pytest.mark.parametrize(
-    "settings", [VIT, DEIT, zoo.spec_of("DeiT_base_patch16_384").preprocessing, zoo.retrieval_preprocessing((224, 224))]
-)
+@pytest.mark.parametrize("settings", [VIT, DEIT, zoo.spec_of("DeiT_base_patch16_384").preprocessing, SHITU])
 def test_matches_paddleclas_own_transforms(settings, size):
     from paddleclas.deploy.python import preprocess
 
@@ -40,8 +38,8 @@ def test_matches_paddleclas_own_transforms(settings, size):
         expected = preprocess.CropImage(settings.crop[0])(expected)
         expected = preprocess.NormalizeImage(1 / 255, list(settings.mean), list(settings.std), order="")(expected)
         levels = grey_levels(prepare(pixels, settings), expected.transpose(2, 0, 1), settings)
-        assert levels.max() < 2.01
-        assert np.mean(levels > 1.01) < 1e-3
+        assert levels.max() < 1.01
+        assert np.mean(levels > 0.01) <= (0 if settings.antialias else 0.01)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "TIFF", "PNG"])
@@ -150,34 +148,3 @@ def test_folders(tmp_path):
 def test_statistics_for_bytes_are_refused():
     with pytest.raises(ValueError, match="Divide them by 255"):
         Preprocessing(256, (224, 224), (123.7, 116.3, 103.5), (58.4, 57.1, 57.4))
-
-
-NAMES = ("tench, Tinca tinca", "7 up", "café")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize(
-    "text",
-    [
-        "0 tench, Tinca tinca\n1 7 up\n2 café",
-        "tench, Tinca tinca\r\n7 up \r\ncafé\r\n\r\n",
-        '"tench, Tinca tinca"\r\n7 up\r\ncafé\r\n',
-        '2,café\r\n0,"tench, Tinca tinca"\r\n1,7 up\r\n,\r\n',
-        '"0 tench, Tinca tinca"\r1\t7 up\r2;café\r',
-    ],
-)
-def test_labels(tmp_path, text, encoding):
-    (tmp_path / "labels.txt").write_bytes(text.encode(encoding))
-    assert read_labels(tmp_path / "labels.txt") == NAMES
-
-
-@pytest.mark.parametrize("encoding", ["gbk", "utf-8"])
-def test_chinese_labels(tmp_path, encoding):
-    (tmp_path / "labels.txt").write_bytes("0 猫\r\n1 金鱼\r\n".encode(encoding))
-    assert read_labels(tmp_path / "labels.txt") == ("猫", "金鱼")
-
-
-def test_a_gap_in_the_numbers(tmp_path):
-    (tmp_path / "labels.txt").write_text("0 a\n2 b\n")
-    with pytest.raises(ValueError, match="none for class 1"):
-        read_labels(tmp_path / "labels.txt")

@@ -112,7 +112,7 @@ def test_a_model_without_a_classifier():
 
 def test_preprocessing_is_never_guessed_and_can_be_overridden():
     unknown = VIT._replace(spec=VIT.spec.computation)
-    with pytest.raises(ValueError, match="Pass its arch"):
+    with pytest.raises(ValueError, match="Nothing states how this model's pictures are prepared"):
         pfv.Predictor(unknown)
     settings = {"resize": 40, "mean": (0.1, 0.2, 0.3), "std": (1, 1, 1), "interpolation": "bicubic"}
     expected = expected_for(

@@ -3,9 +3,6 @@
 import os
 import pickle
 import random
-import threading
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import numpy as np
 import paddle
@@ -13,11 +10,11 @@ import pytest
 from helpers import python
 from samples import SMALL_SIZES, damaged, noise, small
 
-import paddle_fused_vit as pfv
-from paddle_fused_vit import reference, sources, zoo
+from paddle_fused_vit import sources, zoo
 from paddle_fused_vit.notice import Notice
+from paddle_fused_vit.overrides import NO_OVERRIDES
 from paddle_fused_vit.random_weights import random_weights
-from paddle_fused_vit.sources import checkpoint, pdparams
+from paddle_fused_vit.sources.paddleclas import checkpoint, pdparams
 from paddle_fused_vit.spec import ViT
 
 TINY = "DeiT_tiny_patch16_224"
@@ -43,12 +40,9 @@ def test_paths(tmp_path, given):
     assert_holds(sources.read(tmp_path / given, ARCH))
 
 
-@pytest.mark.parametrize("prefix", ["backbone.", "Student.", "model.", "Student.backbone."])
-def test_prefixes_and_extra_keys(tmp_path, prefix):
-    weights = {prefix + name: array for name, array in VIT.weights.items()} | {
-        "loss.centers": noise(1),
-        "head.weight": noise(2),
-    }
+@pytest.mark.parametrize("prefix", ["", "Student.", "model.", "module.encoder."])
+def test_prefixes_and_the_state_of_training(tmp_path, prefix):
+    weights = {prefix + name: array for name, array in VIT.weights.items()} | {"loss_func.0.centers": noise(1)}
     assert_holds(sources.read(save(tmp_path / "a.pdparams", weights), ARCH))
 
 
@@ -106,7 +100,7 @@ def test_several_models_or_files(tmp_path):
 def detect(monkeypatch, tmp_path):
     """From shapes alone, so that the largest models cost nothing."""
 
-    def detect(spec, file="a.pdparams", without=()):
+    def detect(spec, file, without=()):
         tensors = {
             name: np.broadcast_to(np.float32(0), shape)
             for name, shape in spec.weight_shapes().items()
@@ -114,24 +108,27 @@ def detect(monkeypatch, tmp_path):
         }
         monkeypatch.setattr(pdparams, "read", lambda path: tensors)
         monkeypatch.setattr(checkpoint, "take", lambda *_: {})
-        return checkpoint.read(tmp_path / file, None, None).spec
+        return checkpoint.read(tmp_path / file, None, None, NO_OVERRIDES).spec
 
     return detect
 
 
 @pytest.mark.parametrize("name", [name for name in zoo.ZOO if name not in (zoo.AESTHETIC, "EVA_vit_giant_patch14")])
-def test_the_architecture_and_class_count_are_read_from_the_weights(detect, name):
+def test_the_name_comes_from_the_path_and_the_class_count_from_the_weights(detect, name):
     spec = zoo.spec_of(name, class_num=37)
-    assert detect(spec).computation == spec.computation
-    assert detect(spec, f"output/{name}/latest.pdparams") == spec
+    for file in (f"output/{name}/latest.pdparams", f"{name}_pretrained.pdparams"):
+        assert detect(spec, file) == spec
+    with pytest.raises(ValueError, match=rf"does not say which model it is.* Its shapes fit .*\b{name}\b"):
+        detect(spec, "best_model.pdparams")
 
 
 def test_what_shapes_cannot_tell(detect):
-    assert detect(zoo.spec_of("ViT_base_patch16_224")).preprocessing is None  # DeiT-B's would fit too
-    assert detect(zoo.spec_of(TINY, img_size=320)).img_size == (320, 320)
-    with pytest.raises(ValueError, match="fits DeiT_small_patch16_224, MOCOV3_vit_small, which compute differently"):
-        detect(zoo.spec_of("DeiT_small_patch16_224"), without="head")
-    headless = detect(zoo.spec_of("CLIP_vit_large_patch14_224"), without=("head", "proj"))
+    with pytest.raises(ValueError, match="shapes fit ViT_base_patch16_224, DeiT_base_patch16_224"):
+        detect(zoo.spec_of("ViT_base_patch16_224"), "ViT_base_patch16_224_to_DeiT_base_patch16_224.pdparams")
+    with pytest.raises(ValueError, match=f"nearest to {TINY}: pos_embed has shape"):
+        detect(zoo.spec_of(TINY, img_size=320), "a.pdparams")
+    name = "CLIP_vit_large_patch14_224"
+    headless = detect(zoo.spec_of(name), f"{name}.pdparams", without=("head", "proj"))
     assert (headless.head, headless.proj_dim, headless.classifies) == ((), 0, False)
 
 
@@ -160,7 +157,7 @@ class Command:
     ("file", "content", "message"),
     [
         ("a.pdopt", b"", "is the optimiser's state. The weights are in the .pdparams"),
-        ("a.pdiparams", b"", "is part of an exported static model"),
+        ("a.yaml", b"", "is a config, which goes in arch"),
         ("a.pdparams", b"", "is empty"),
         ("a.pdparams", b"<html>", "is not a pickle"),
         ("a.pdparams", b"PK\3\4", "is a zip archive"),
@@ -180,7 +177,7 @@ def test_files_that_are_no_weights(tmp_path, monkeypatch, file, content, message
 
 def test_names_that_lead_nowhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "output").mkdir()
+    save(tmp_path / "output/latest.pdparams")
     with pytest.raises(FileNotFoundError, match="There is no file output/best or output/best.pdparams"):
         sources.read("output/best")
     with pytest.raises(FileNotFoundError, match="Try ViT_base_patch16_224"):
@@ -220,44 +217,3 @@ def test_another_size_keeps_the_prefix_tokens(tmp_path):
         sources.read(small("BEiTv2_vit_base_patch16_224"), img_size=64)
     with pytest.raises(ValueError, match="up to 65536 patches"):
         sources.read(vit, img_size=100000)
-
-
-def test_cae_starts_from_a_pretraining_checkpoint(tmp_path):
-    options = SMALL_SIZES | {"class_num": 10, "use_mean_pooling": False, "use_shared_rel_pos_bias": True}
-    before = small("cae_base_patch16_224", **options).weights
-    paddle.save(
-        {"model": {f"encoder.{name}": paddle.to_tensor(array) for name, array in before.items()}},
-        str(tmp_path / "a.pdparams"),
-    )
-    model = pfv.Fused_cae_base_patch16_224(str(tmp_path / "a"), class_num=10, use_rel_pos_bias=True, **SMALL_SIZES)
-    np.testing.assert_array_equal(model.fc_norm.bias.numpy(), before["norm.bias"])
-    np.testing.assert_array_equal(
-        model.blocks[1].attn.relative_position_bias_table.numpy(), before["rel_pos_bias.relative_position_bias_table"]
-    )
-
-
-def test_published_weights_come_through_paddleclas_cache(tmp_path, monkeypatch):
-    spec, file = zoo.spec_of(TINY), zoo.url_of(TINY).rpartition("/")[2]
-    vit, requests = ViT(spec, random_weights(spec)), []
-    whole = save(tmp_path / "served" / file, vit.weights).read_bytes()
-
-    class Handler(SimpleHTTPRequestHandler):
-        def copyfile(self, source, output):
-            requests.append(self.path)
-            output.write(whole[:1000] if len(requests) == 1 else whole)
-
-    with HTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path / "served")) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HOME", str(tmp_path))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(zoo, "url_of", lambda *_: f"http://127.0.0.1:{server.server_port}/{file}")
-        with pytest.raises(OSError, match=f"Can't download .* save it as {tmp_path}/.paddleclas/weights/{file}"):
-            pfv.load(TINY)
-        assert not os.listdir(tmp_path / ".paddleclas/weights")
-        models = [pfv.load(TINY), pfv.Fused_DeiT_tiny_patch16_224(pretrained=True)]
-        server.shutdown()
-    assert len(requests) == 2
-    for model in models:
-        x = noise(1, (224, 224))
-        np.testing.assert_allclose(model(paddle.to_tensor(x)).numpy(), reference.forward(*vit, x), atol=1e-3)
-        assert model.spec.labels[1] == "goldfish, Carassius auratus"

@@ -1,31 +1,111 @@
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import paddle
 import pytest
+from hub_libraries import TIMM_CASES, TRANSFORMERS_CASES, pictures
+from paddleclas_runs import classification
 from safetensors.numpy import load_file, save_file
-from samples import CAT, DINO, FIXTURES, PHOTOS, TIMM_TINY, VIT_BASE, noise
+from samples import CAT, DINO, PHOTOS, TIMM_TINY, VIT_BASE, noise
 
 import paddle_fused_vit as pfv
 from paddle_fused_vit import reference, sources
 from paddle_fused_vit.bench.case import Case
 from paddle_fused_vit.images import prepare
-from paddle_fused_vit.sources import hub
+from paddle_fused_vit.sources.hub import download
 
-EXPECTED = json.loads((FIXTURES / "hub_expected.json").read_text())
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """In a process of its own: PyTorch and Paddle each bring an OpenMP runtime."""
+    folder = tmp_path_factory.mktemp("hub")
+    subprocess.run([sys.executable, Path(__file__).parents[1] / "hub_libraries.py", folder], check=True)
+    return folder, json.loads((folder / "expected.json").read_text())
 
 
 @pytest.mark.parametrize("name", [VIT_BASE, DINO, TIMM_TINY])
-def test_matches_transformers_and_timm(name):
-    model = pfv.load(name, precision="fp32")
+def test_published_models_match_transformers_and_timm(made, name):
+    expected, model = made[1][name], pfv.load(name, precision="fp32")
     cat = paddle.to_tensor(prepare(CAT, model.spec.preprocessing)[None])
-    np.testing.assert_allclose(model(cat).numpy()[0, :8], EXPECTED[name]["cat"], atol=5e-3)
+    np.testing.assert_allclose(model(cat).numpy()[0, :8], expected["cat"], atol=5e-3)
     wide = paddle.to_tensor(noise(1, (160, 256)))
     for resized in [pfv.load(name, precision="fp32", img_size=(160, 256))] + [model] * (name == DINO):
-        np.testing.assert_allclose(resized(wide).numpy()[0, :8], EXPECTED[name]["wide noise"], atol=2e-4)
+        np.testing.assert_allclose(resized(wide).numpy()[0, :8], expected["wide noise"], atol=2e-4)
     assert model.spec.labels[281:282] == (() if name == DINO else ("tabby, tabby cat",))
+
+
+@pytest.mark.filterwarnings("ignore::paddle_fused_vit.notice.Notice")
+@pytest.mark.parametrize("name", [*TRANSFORMERS_CASES, *TIMM_CASES])
+def test_a_folder_is_read_as_its_library_reads_it(made, name):
+    predictor, expected = pfv.Predictor(made[0] / name), made[1][name]
+    for photo, pixels, answer in zip(pictures(), np.load(made[0] / f"{name}.npy"), expected, strict=True):
+        levels = np.abs(prepare(photo, predictor.preprocessing) - pixels) * 255 * min(predictor.preprocessing.std)
+        assert levels.max() < 0.01
+        if isinstance(answer, dict):
+            (result,) = predictor.predict(photo, 99)
+            names = result["label_names"] or [f"LABEL_{index}" for index in result["class_ids"]]
+            assert dict(zip(names, result["scores"], strict=True)) == pytest.approx(answer, abs=2e-3)
+        else:
+            np.testing.assert_allclose(predictor.embed(photo)[0], answer, atol=5e-3)
+
+
+def test_the_cases_are_saved_as_they_are_named(made):
+    assert len(list((made[0] / "shards").glob("*.safetensors"))) > 2
+    assert "vit.layers.0.attention.q_proj.weight" in load_file(made[0] / "keys of version 5/model.safetensors")
+    assert "model_args" in json.loads((made[0] / "timm/config.json").read_text())
+
+
+@pytest.fixture
+def folder(made, tmp_path):
+    return shutil.copytree(made[0] / "vit", tmp_path / "vit")
+
+
+def test_the_file_that_was_named_is_the_one_loaded(made, folder):
+    tensors = load_file(folder / "model.safetensors")
+    for name, value in (("finetuned", 1), ("model_old", 2)):
+        save_file(tensors | {"classifier.bias": np.full(3, value, np.float32)}, folder / f"{name}.safetensors")
+    assert sources.read(folder / "finetuned.safetensors").weights["head.bias"].tolist() == [1] * 3
+    for given in ("", "config.json", "model.safetensors"):
+        np.testing.assert_array_equal(sources.read(folder / given).weights["head.bias"], tensors["classifier.bias"])
+    sharded = shutil.copytree(made[0] / "shards", folder / "shards")
+    shutil.copy(folder / "model_old.safetensors", sharded / "model-old.safetensors")
+    assert 2 not in sources.read(sharded).weights["head.bias"]
+    with pytest.raises(ValueError, match="is missing|lacks"):
+        sources.read(min(sharded.glob("model-0*")))
+    with pytest.raises(FileNotFoundError, match="gone.safetensors"):
+        sources.read(folder / "gone.safetensors")
+
+
+def test_adapters_and_tensors_that_would_be_unused(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"vit.prompt": noise(1)}, folder / "prompted.safetensors")
+    with pytest.raises(ValueError, match="would not use: prompt"):
+        sources.read(folder / "prompted.safetensors")
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"holds an adapter \(adapter_config.json\)"):
+        sources.read(folder)
+
+
+def test_a_processor_that_is_unknown_or_missing(folder):
+    settings, stated = folder / "preprocessor_config.json", {"resize": 32, "mean": 0.5, "std": 0.5}
+    with pytest.raises(ValueError, match="states its own layers and preprocessing, so it takes no arch"):
+        pfv.Predictor(folder, "DeiT_tiny_patch16_224")
+    settings.write_text(json.dumps({"image_processor_type": "PoolFormerImageProcessor", "size": 32}))
+    with pytest.raises(ValueError, match="PoolFormerImageProcessor is not implemented"):
+        pfv.Predictor(folder)
+    assert pfv.Predictor(folder, preprocessing=stated).predict(CAT)
+    settings.unlink()
+    with pytest.raises(ValueError, match="Pass its config as arch, or its resize, mean and std"):
+        pfv.Predictor(folder)
+    assert pfv.Predictor(folder, preprocessing=stated).predict(CAT)
+    for arch in ("DeiT_tiny_patch16_224", classification()):
+        predictor = pfv.Predictor(folder, arch)
+        assert (predictor.preprocessing.interpolation, predictor.labels) == ("bicubic", ("cat", "dog", "0°"))
 
 
 def test_bounds_of_each_precision_on_real_weights(monkeypatch):
@@ -56,7 +136,7 @@ def test_bounds_of_each_precision_on_real_weights(monkeypatch):
 
 
 def copy_of(name, folder, **changes):
-    for file in hub.download(name).iterdir():
+    for file in download.fetch(name).iterdir():
         if file.suffix == ".json":
             shutil.copyfile(file, folder / file.name)
         elif file.suffix == ".safetensors":

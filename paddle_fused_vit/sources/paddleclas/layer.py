@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from .. import zoo
-from ..spec import PATCH_MEAN, Readout, Step, ViTSpec, pair
+from ...processing import pair
+from ...spec import PATCH_MEAN, Readout, Step, ViTSpec
+from ..tensors import misfits
 from .parts import expect, has_hooks, kind, refuse, steps_of
-from .tensors import misfits
 
 _ROOTS = ("VisionTransformer", "DistilledVisionTransformer")
 
@@ -148,4 +148,4 @@ def read_spec(vit: Any, at: str) -> ViTSpec:
         spec = replace(spec, head_dist=_simple(vit.head_dist, "head_dist"))
     if problems := misfits(spec, vit.state_dict()):
         refuse(at, problems[0])
-    return replace(spec, preprocessing=zoo.preprocessing_for(spec))
+    return spec

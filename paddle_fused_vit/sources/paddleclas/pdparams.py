@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ..notice import notify
-from ..spec import Array
+from ...notice import notify
+from ...spec import Array
+from ..tensors import widen_bfloat16
 
 SUFFIX = ".pdparams"
-_STATIC = "part of an exported static model"
+_CONFIG = "a config, which goes in arch"
 _OTHER_FILES = {
     ".pdopt": "the optimiser's state",
     ".pdstates": "the epoch and metric of a training run",
-    ".pdiparams": _STATIC,
-    ".pdmodel": _STATIC,
-    ".json": _STATIC,
+    ".yaml": _CONFIG,
+    ".yml": _CONFIG,
     ".onnx": "an ONNX model, which only Predictor, inspect and compare take",
 }
 
@@ -41,8 +41,13 @@ def find(path: Path) -> Path:
     return path
 
 
+def in_folder(folder: Path) -> list[Path]:
+    """Its own checkpoints, or else the best one as PaddleX files it."""
+    return sorted(folder.glob(f"[!.]*{SUFFIX}")) or list(folder.glob(f"best_model/best_model{SUFFIX}"))
+
+
 def _find_in_folder(folder: Path) -> Path:
-    files = sorted(file for file in folder.glob(f"*{SUFFIX}") if not file.name.startswith("."))
+    files = in_folder(folder)
     if len(files) == 1:
         return files[0]
     if (best := folder / f"best_model{SUFFIX}") in files:
@@ -50,11 +55,7 @@ def _find_in_folder(folder: Path) -> Path:
         return best
     if files:
         raise ValueError(f"{folder} holds several checkpoints. Name one of {', '.join(file.name for file in files)}.")
-    if any(folder.glob("*.pdiparams")):
-        raise ValueError(
-            f"{folder} holds an exported static model. The weights are in the {SUFFIX} file from training."
-        )
-    raise FileNotFoundError(f"{folder} holds no {SUFFIX} file and no config.json.")
+    raise FileNotFoundError(f"{folder} holds no {SUFFIX} file, no exported model and no config.json.")
 
 
 # NumPy's own unpickling trusts its input, so these stand in for it and only note what they get.
@@ -144,7 +145,4 @@ def read(path: Path) -> dict[str, Array]:
             ) from None
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise ValueError(f"{path} is cut short or damaged. Copy or download the {SUFFIX} file again.") from error
-    # Paddle writes bfloat16 as uint16.
-    return {
-        key: (a.astype(np.uint32) << 16).view(np.float32) if a.dtype == np.uint16 else a for key, a in arrays.items()
-    }
+    return {key: widen_bfloat16(array) for key, array in arrays.items()}

@@ -1,22 +1,29 @@
 """PaddleClas's published weights, through its own address and cache."""
 
+import hashlib
 import tempfile
+import urllib.parse
 import urllib.request
-from dataclasses import replace
 from http.client import HTTPException
-from importlib.resources import files
 from pathlib import Path
 
-from .. import zoo
-from ..spec import ViTSpec
+from ... import zoo
 
 
 def download(name: str, use_ssld: bool = False) -> Path:
-    return fetch(zoo.url_of(name, use_ssld))
+    """PaddleClas's own files lie where it looks for them."""
+    return _fetch(zoo.url_of(name, use_ssld), "")
 
 
 def fetch(url: str) -> Path:
-    path = Path.home() / ".paddleclas/weights" / url.rpartition("/")[2]
+    """Any other address gets a folder of its own, since many end in the same file name."""
+    published = any(url == zoo.url_of(name, use_ssld) for name in zoo.ZOO for use_ssld in (False, True))
+    return _fetch(url, "" if published else hashlib.sha256(url.encode()).hexdigest()[:16])
+
+
+def _fetch(url: str, subfolder: str) -> Path:
+    name = Path(urllib.parse.urlsplit(url).path).name or "model.pdparams"
+    path = Path.home() / ".paddleclas/weights" / subfolder / name
     if path.exists():
         return path
     from rich.console import Console
@@ -36,9 +43,3 @@ def fetch(url: str) -> Path:
     except (OSError, HTTPException) as error:
         raise OSError(f"Can't download {url}: {error}. Fetch it another way and save it as {path}.") from error
     return path
-
-
-def with_imagenet_labels(spec: ViTSpec) -> ViTSpec:
-    if spec.class_num != 1000 or not spec.classifies:
-        return spec
-    return replace(spec, labels=tuple(files(__package__).joinpath("imagenet1k.txt").read_text("utf-8").splitlines()))

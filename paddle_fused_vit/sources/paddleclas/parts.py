@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from ..spec import Step
+from ...spec import Step
 
 _STOCK_FILES = ("vision_transformer", "distilled_vision_transformer", "foundation_vit", "cae")
 _GEAR_FILES = ("fc", "bnneck", "foundation_vit_variant")
@@ -61,6 +61,8 @@ def steps_of(layer: Any, name: str) -> tuple[Step, ...]:
             return (Step("layer_norm", name, 0, layer.weight.shape[0], layer.bias is not None, layer._epsilon),)
         case "_BatchNormBase" if layer.weight is not None and layer.bias is not None:
             return (Step("batch_norm", name, outputs=layer.weight.shape[0], epsilon=layer._epsilon),)
+        case "Tanh":
+            return (Step("tanh", name),)
         case "FC":
             return steps_of(layer.fc, f"{name}.fc")
         case "BNNeck":

@@ -2,16 +2,17 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import paddle
 
-from .. import reference
-from ..spec import Array, ViTSpec
+from ... import reference
+from ...spec import Array, ViTSpec, Weights
 from .parts import refuse
 
-_TOLERANCE = 1e-4  # relative L2; two float32 runs of one stage differ by about 1e-6
+TOLERANCE = 1e-4  # relative L2; two float32 runs of one stage differ by about 1e-6
 
 
 def to_array(tensor: paddle.Tensor) -> Array:
@@ -70,19 +71,32 @@ def check(vit: paddle.nn.Layer, spec: ViTSpec, at: str) -> None:
     finally:
         paddle.set_device(device)
 
-    def compare(name: str, ours: Array, stock: Array) -> None:
-        if not np.isfinite(stock).all():
-            refuse(at + name, "it gives NaN or infinity by itself")
-        if not (error := reference.relative_error(ours, stock)) < _TOLERANCE:
-            refuse(at + name, f"it does not compute what the stock one does (relative error {error:.2g})")
-
-    weights = _Arrays(twin)
     if len(streams) != spec.depth + 1:
         refuse(at + "blocks", "they don't each run once")
-    compare("patch_embed", reference.embed(spec, weights, images), streams[0])
-    for index in range(spec.depth):
-        compare(f"blocks.{index}", reference.block(spec, weights, index, streams[index]), streams[index + 1])
+    weights = _Arrays(twin)
     tokens = reference.final_norm(spec, weights, streams[-1])
-    compare("forward_features", reference.features(spec, weights, tokens), features)
-    if output is not None:
-        compare("forward", reference.output(spec, weights, tokens), output)
+    stages = chain(
+        encoder_stages(spec, weights, images, streams),
+        [("forward_features", reference.features(spec, weights, tokens), features)],
+        [] if output is None else [("forward", reference.output(spec, weights, tokens), output)],
+    )
+    for name, ours, stock in stages:
+        if problem := difference(ours, stock):
+            refuse(at + name, problem)
+
+
+def encoder_stages(
+    spec: ViTSpec, weights: Weights, images: Array, streams: list[Array]
+) -> Iterator[tuple[str, Array, Array]]:
+    """Each stage's name, what the reference makes of the input that Paddle gave it, and what Paddle made of that."""
+    yield "patch_embed", reference.embed(spec, weights, images), streams[0]
+    for index in range(spec.depth):
+        yield f"blocks.{index}", reference.block(spec, weights, index, streams[index]), streams[index + 1]
+
+
+def difference(ours: Array, theirs: Array, tolerance: float = TOLERANCE) -> str | None:
+    if not np.isfinite(theirs).all():
+        return "it gives NaN or infinity by itself"
+    if not (error := reference.relative_error(ours, theirs)) < tolerance:
+        return f"it does not compute what the stock one does (relative error {error:.2g})"
+    return None

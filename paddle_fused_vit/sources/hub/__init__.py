@@ -1,0 +1,1 @@
+"""Repositories and folders in the Hugging Face layout."""

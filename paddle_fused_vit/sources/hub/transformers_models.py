@@ -1,0 +1,95 @@
+"""ViT and DINOv2 as the transformers library saves them."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ... import zoo
+from ...labels import for_classes, to_names
+from ...notice import notify
+from ...processing import Postprocessing, pair
+from ...spec import Array, ViT, Weights
+from ..options import option
+
+# Where there are two forms, the second is that of transformers 5.
+_RENAMES = {
+    r"^(vit|dinov2)\.": "",
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^embeddings\.cls_token": "cls_token",
+    r"^(encoder\.layer|layers)\.": "blocks.",
+    r"^layernorm\.": "norm.",
+    r"^classifier\.": "head.",
+    r"attention\.(?:attention\.(q|k|v)(?:uery|ey|alue)|(q|k|v)_proj)\.": r"attn.\1\2.",
+    r"attention\.(output\.dense|o_proj)": "attn.proj",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"layer_scale(\d)\.lambda1": r"gamma_\1",
+}
+
+
+def _rename(tensors: Weights) -> dict[str, Array]:
+    renamed = {}
+    for name, array in tensors.items():
+        for pattern, replacement in _RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        renamed[name] = array.T if array.ndim == 2 else array
+    for query in [name for name in renamed if re.search(r"\.attn\.q\.(weight|bias)$", name)]:
+        parts = [renamed.pop(query.replace(".q.", f".{part}.")) for part in "qkv"]
+        renamed[query.replace(".q.", ".qkv.")] = np.concatenate([part.T for part in parts]).T
+    return renamed
+
+
+def _without_pretraining_parts(tensors: dict[str, Array]) -> dict[str, Array]:
+    """The token that stands for a masked patch, and the pooler, which transformers' own classifier drops."""
+    if "pooler.dense.weight" in tensors and "head.weight" not in tensors:
+        notify("The features are the class token, last_hidden_state[:, 0]. ViTModel's pooler is not applied.")
+    unused = ("embeddings.mask_token", "pooler.dense.weight", "pooler.dense.bias")
+    return {name: array for name, array in tensors.items() if name not in unused}
+
+
+def _postprocessing(config: dict[str, Any], classes: int) -> Postprocessing:
+    """As the image-classification pipeline decides it."""
+    problem = option(
+        config, "problem_type", None, "single_label_classification", "multi_label_classification", "regression"
+    )
+    if problem == "regression":
+        return Postprocessing("none")
+    return Postprocessing("sigmoid" if problem == "multi_label_classification" or classes == 1 else "softmax")
+
+
+def convert(config: dict[str, Any], tensors: Weights) -> ViT:
+    dino = option({"model_type": None} | config, "model_type", "vit", "dinov2") == "dinov2"
+    option(config, "use_swiglu_ffn", False)
+    option(config, "pruned_heads", {})
+    tensors = _without_pretraining_parts(_rename(tensors))
+    if dino and "head.weight" in tensors:
+        raise ValueError("Dinov2ForImageClassification is not implemented. Load its backbone.")
+    classes = tensors["head.weight"].shape[-1] if "head.weight" in tensors else 0
+    spec = zoo.vit_spec(
+        img_size=config.get("image_size", 224),
+        patch_size=pair(config["patch_size"])[0],  # one that is not square shows in the weights' shape
+        in_chans=config.get("num_channels", 3),
+        class_num=classes,
+        embed_dim=config["hidden_size"],
+        depth=config["num_hidden_layers"],
+        num_heads=config["num_attention_heads"],
+        mlp_ratio=config.get("mlp_ratio", 4),
+        qkv_bias=config.get("qkv_bias", True),
+        epsilon=config.get("layer_norm_eps", 1e-6 if dino else 1e-12),
+    )
+    names = config.get("id2label")
+    spec = replace(
+        spec,
+        mlp_dim=spec.mlp_dim if dino else config["intermediate_size"],
+        activation=option(config, "hidden_act", "gelu", "quick_gelu"),
+        layer_scale=dino,
+        any_size="crop" if dino else None,
+        postprocessing=_postprocessing(config, classes) if classes else None,
+        labels=for_classes(to_names(names, "id2label"), classes) if names and classes else (),
+    )
+    return ViT(spec, tensors)

@@ -1,0 +1,1 @@
+"""What PaddleClas and PaddleX leave: live layers, checkpoints, configs and exported folders."""

@@ -1,0 +1,265 @@
+"""What a config states: architecture, preprocessing, postprocessing and labels.
+
+A training config has the sections Arch, Infer and DataLoader. An inference.yml has PreProcess and PostProcess.
+A bare name or Arch section stands for the config that PaddleClas ships under that name.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ... import zoo
+from ...labels import Names, for_classes, read_labels, to_names
+from ...notice import notify
+from ...overrides import Overrides
+from ...processing import Postprocessing, Preprocessing, Processing
+from ...spec import ViT
+from ..imagenet import imagenet_labels
+from ..outputs import as_classifier, as_features
+from . import architecture, config_files
+from .architecture import Architecture
+from .transforms import read_transforms
+
+# A PaddleClas model name, a config's Arch section, or the path of a config.
+Arch: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
+
+_ACTIVATIONS: dict[str, Any] = {
+    "Topk": "softmax",
+    "ThreshOutput": "softmax",
+    "MultiLabelThreshOutput": "sigmoid",
+    "ScoreOutput": "none",
+}
+_IMAGENET_LIST = "ppcls/utils/imagenet1k_label_list.txt"
+
+
+def names_in_path(text: str) -> list[str]:
+    return [name for name in zoo.ZOO if re.search(rf"(?<![A-Za-z]){name}(?!\d)", text)]
+
+
+def _at(node: Any, *keys: str) -> Any:
+    for key in keys:
+        node = node.get(key) if isinstance(node, Mapping) else None
+    return node
+
+
+@dataclass(frozen=True)
+class Config:
+    section: Mapping[str, Any] | None  # Arch
+    document: Mapping[str, Any] = field(default_factory=dict)  # the whole config; empty for a bare name or section
+    path: Path | None = None
+
+    @classmethod
+    def of_name(cls, name: str) -> "Config":
+        return cls({"name": zoo.find(name)})
+
+    @classmethod
+    def from_arch(cls, arch: Arch) -> "Config | None":
+        if arch is None:
+            return None
+        if isinstance(arch, Mapping):
+            return cls._of_document(arch, None) or cls(architecture.checked(arch))
+        if not isinstance(arch, str | os.PathLike):
+            raise TypeError(f"arch is a name, an Arch section or the path of a config, but got {type(arch).__name__}.")
+        if isinstance(arch, str) and re.fullmatch(r"\w+", arch):
+            return cls.of_name(arch)
+        path = Path(arch).expanduser()
+        document = config_files.load(path)
+        if config := cls._of_document(document, path):
+            return config
+        if (name := _at(document, "Global", "model")) in tuple(zoo.ZOO):  # what PaddleX's main.py takes
+            return cls.of_name(name)
+        raise ValueError(
+            f"{path} has no Arch or PreProcess section. Pass the config that PaddleClas trained with, "
+            "or the config.yaml or inference.yml in PaddleX's output."
+        )
+
+    @classmethod
+    def _of_document(cls, document: Any, path: Path | None) -> "Config | None":
+        if section := _at(document, "Arch"):
+            return cls(architecture.checked(section, f"Arch in {path or 'the config'}"), document, path)
+        if not _at(document, "PreProcess"):
+            return None
+        name = _at(document, "Global", "model_name")
+        return cls({"name": name} if name in tuple(zoo.ZOO) else None, document, path)
+
+    @classmethod
+    def _found(cls, paths: Iterable[Path]) -> Iterator["Config"]:
+        """Any program may have a config.yaml, so one without PaddleClas's sections is not read."""
+        marked = (path for path in paths if re.search(rb"Arch|PreProcess", path.read_bytes().replace(b"\0", b"")))
+        return filter(None, (cls._of_document(config_files.load(path), path) for path in marked))
+
+    @classmethod
+    def for_checkpoint(cls, path: Path, given: "Config | None") -> "Config | None":
+        """A config that was given; or else one that lies with the file, unless it is for a model of another name."""
+        if given and given.document:
+            return given
+        named = architecture.names_in(given.section) if given else set(names_in_path(path.stem))
+        for found in cls._found(config_files.beside_checkpoint(path)):
+            if found.section is None or named <= architecture.names_in(found.section):
+                return found._with_section_of(given)
+        return given
+
+    @classmethod
+    def for_graph(cls, path: Path, given: "Config | None") -> "Config | None":
+        if given and given.document:
+            return given
+        found = list(cls._found(config_files.beside_graph(path)))
+        if not found:
+            return given
+        # An export leaves DecodeImage out of inference.yml, and with it the order of the channels.
+        stated = [transform for config in found for transform in config._transforms or ()]
+        decode = [transform for transform in stated if _at(transform, "DecodeImage")][:1]
+        if decode and decode[0] not in (own := found[0]._transforms or []) and found[0].is_for_inference:
+            return replace(found[0], document={**found[0].document, "PreProcess": {"transform_ops": decode + own}})
+        return found[0]
+
+    def _with_section_of(self, given: "Config | None") -> "Config":
+        if given is None or given.section is None:
+            return self
+        if self.section is None or self.section["name"] == given.section["name"]:
+            return replace(self, section={**(self.section or {}), **given.section})
+        return self if len(given.section) == 1 else replace(self, section=given.section)
+
+    @property
+    def origin(self) -> str:
+        return str(self.path or "the config")
+
+    @property
+    def is_for_inference(self) -> bool:
+        return "PreProcess" in self.document
+
+    def architecture(self, prefix: str | None) -> Architecture:
+        if self.section is None:
+            raise ValueError(f"{self.origin} names no plain ViT of PaddleClas. Pass the training config as arch.")
+        return architecture.choose(self.section, prefix, self._postprocessor[1].get("model_name"))
+
+    @property
+    def _transforms(self) -> list[Any] | None:
+        places = [
+            ("PreProcess", "transform_ops"),
+            ("Infer", "transforms"),
+            ("DataLoader", "Eval", "dataset", "transform_ops"),
+            ("DataLoader", "Eval", "Query", "dataset", "transform_ops"),
+        ]
+        return next(filter(None, (_at(self.document, *place) for place in places)), None)
+
+    @property
+    def _postprocessor(self) -> tuple[str | None, dict[str, Any]]:
+        """Its class's name and its options."""
+        listed, options = self.document.get("PostProcess"), _at(self.document, "Infer", "PostProcess")
+        if not (listed or options):
+            return None, {}
+        if isinstance(listed, Mapping) and listed:
+            name = listed.get("main_indicator") or next(iter(listed))
+            options = listed.get(str(name)) or {}
+        else:
+            name = _at(options, "name")
+        if not isinstance(name, str) or not isinstance(options, dict):
+            raise ValueError(f"The PostProcess in {self.origin} needs a name and options, but is {listed or options}.")
+        return options.get("func", "Topk") if name == "DistillationPostProcess" else name, options
+
+    @property
+    def _multilabel(self) -> bool:
+        metrics = _at(self.document, "Metric", "Eval") or [{}]
+        return bool(_at(self.document, "Global", "use_multilabel")) or "ATTRMetric" in str(metrics)
+
+    @property
+    def gives_features(self) -> bool:
+        """Whether the model's answer is a vector, whatever head it was trained with."""
+        name = self._postprocessor[0]
+        retrieval = name is None and _at(self.document, "Global", "eval_mode") == "retrieval"
+        return retrieval or name == "NormalizeFeatures" or self.output_key in ("features", "neck", "backbone")
+
+    @property
+    def gives_scores(self) -> bool:
+        if self.gives_features:
+            return False
+        if self.document:
+            return self._postprocessor[0] is not None or self._multilabel
+        chosen = self.architecture(None)
+        return not chosen.rec_model and zoo.spec_of(chosen.name, **chosen.arguments).classifies
+
+    @property
+    def output_key(self) -> str | None:
+        return _at(self.section, "infer_output_key") or self._postprocessor[1].get("key")
+
+    def preprocessing(self, overrides: Overrides) -> Preprocessing | None:
+        """What its own transforms state."""
+        transforms = self._transforms
+        return overrides.own_preprocessing(lambda: read_transforms(transforms), self.origin) if transforms else None
+
+    def describe(self, vit: ViT, overrides: Overrides, prefix: str | None = None) -> ViT:
+        """The model with this config's preprocessing, postprocessing and labels."""
+        if self.gives_features:
+            vit = as_features(vit)
+        elif self._postprocessor[0] == "ScoreOutput":
+            vit = as_classifier(vit)
+        spec = vit.spec
+        if not self.document:
+            chosen = self.architecture(prefix)
+            stock = None if chosen.rec_model else zoo.preprocessing_of(chosen.name, spec.img_size)
+            return vit._replace(spec=replace(spec, preprocessing=stock))
+        replaced = isinstance(overrides.postprocessing, Postprocessing)
+        processing = Processing(
+            self.preprocessing(overrides),
+            None if replaced else self._postprocessing(spec.logits) or spec.postprocessing,
+            self._labels(spec.logits) or spec.labels if spec.logits and overrides.labels is None else (),
+        )
+        return vit._replace(spec=spec.with_processing(processing))
+
+    def _postprocessing(self, class_num: int) -> Postprocessing | None:
+        name, options = self._postprocessor
+        if self.gives_features:
+            retrieval = name == "NormalizeFeatures" or _at(self.document, "Global", "eval_mode") == "retrieval"
+            return Postprocessing(
+                normalize=retrieval and _at(self.document, "Global", "feature_normalize") is not False
+            )
+        if name is None:
+            return Postprocessing("sigmoid") if self._multilabel else None
+        if name not in _ACTIVATIONS:
+            raise ValueError(
+                f"The PostProcess {name} in {self.origin} is not implemented. These are: {', '.join(_ACTIVATIONS)}. "
+                "For the scores that it would be given, pass postprocessing."
+            )
+        activation: Any = "sigmoid" if self._multilabel else _ACTIVATIONS[name]
+        threshold: Any = options.get("threshold", 0.5) if "Thresh" in name else None
+        if name == "ThreshOutput":  # the second of two classes if it reaches the threshold, or else the first
+            threshold = (1 - float(threshold), threshold)
+        elif isinstance(threshold, Mapping):  # PaddleX's form
+            by_class = {str(key): value for key, value in threshold.items()}
+            threshold = [by_class.get(str(index), by_class.get("default")) for index in range(class_num)]
+        try:
+            return Postprocessing(activation, threshold, options.get("topk", 1) if name == "Topk" else None)
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"The PostProcess in {self.origin} is wrong: {error}") from error
+
+    def _labels(self, class_num: int) -> tuple[str, ...]:
+        name, options = self._postprocessor
+        names: Names | None = None
+        if name == "ThreshOutput":
+            names = (str(options.get("label_0", 0)), str(options.get("label_1", 1)))
+        elif options.get("label_list"):
+            names = to_names(options["label_list"], f"label_list in {self.origin}")
+        elif options.get("class_id_map_file"):
+            names = self._label_file(str(options["class_id_map_file"]), options.get("delimiter"))
+        try:
+            return () if names is None else for_classes(names, class_num)
+        except ValueError as error:  # a config is often copied with ImageNet's list left in it
+            notify(f"The labels in {self.origin} are not used. {error}")
+            return ()
+
+    def _label_file(self, name: str, delimiter: str | None) -> Names | None:
+        """The path is from where PaddleClas ran, which is here or above the config. PaddleX keeps a copy."""
+        folders = [Path(), *(self.path.absolute().parents if self.path else ())]
+        copies = (
+            [self.path.with_name("label_dict.txt")] if self.path and self.path.name == config_files.TRAINING else []
+        )
+        if found := next(filter(os.path.isfile, copies + [folder / name for folder in folders]), None):
+            return read_labels(found, delimiter)
+        if name.endswith(_IMAGENET_LIST):
+            return imagenet_labels()
+        notify(f"{self.origin} names the label file {name}, which is not here. Pass it as labels.")
+        return None

@@ -1,0 +1,61 @@
+"""Reads a ViT out of an exported graph.
+
+The ops that compute on the images are taken in their order, and each gives a weight or an option.
+How they are wired is not followed. Instead each stage of the reading is compared with the graph's run.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .... import reference
+from ....spec import Array, ViT
+from ...tensors import misfits, summary, take
+from .. import probe
+from . import graph
+from .cursor import Cursor
+from .encoder import read_fused_encoder, read_stock_encoder
+from .graph import FUSED, Op
+from .head import read_head
+
+_HALF_TOLERANCE = 2e-2
+
+
+def read_graph(path: Path, size: tuple[int, int] | None) -> tuple[ViT, Any]:
+    """The network, whose output is features until something says otherwise, and its final softmax or sigmoid."""
+    run = graph.run(path, size)
+    if not run.ops:
+        raise ValueError(f"{path} holds no plain ViT.")
+    activation = run.ops.pop().kind if len(run.ops) > 1 and run.ops[-1].kind in ("softmax", "sigmoid") else None
+    ops, first = Cursor(path, run.ops), run.ops[0]
+    starts: list[Op] = []
+    streams: list[Array] = []
+    if first.kind == FUSED:
+        spec = read_fused_encoder(ops, run.images)
+    else:
+        spec, starts, streams = read_stock_encoder(ops, run.images)
+    encoder, head_start = spec, ops.left[0] if ops.left else ops.last
+    spec = read_head(ops, spec)
+    if problems := misfits(spec, ops.weights):
+        raise ValueError(f"{path} holds no plain ViT: {summary(problems)}.")
+    weights = take(spec, ops.weights, path)
+
+    if streams:
+        stages = probe.encoder_stages(spec, weights, run.images[:1], [stream[:1] for stream in streams])
+        for start, (name, ours, theirs) in zip(starts, stages, strict=True):
+            if problem := probe.difference(ours, theirs):
+                ops.refuse(f"from there to the end of {name}, {problem}", start)
+        tokens = streams[-1]
+    else:  # what stood in for our op's output, back in its place among the tokens
+        tokens = np.zeros((len(run.images), spec.tokens, spec.embed_dim), np.float32)
+        tokens[:, encoder.readout.first :][:, : encoder.readout.length or None] = first.output
+    if spec.final_norm and not encoder.final_norm:
+        tokens = reference.final_norm(spec, weights, tokens)
+    try:
+        ours = reference.scores(reference.output(spec, weights, tokens), activation or "none")
+    except ValueError:  # the widths of its layers don't follow on
+        ours = np.empty(0)
+    if problem := probe.difference(ours, run.output, _HALF_TOLERANCE if run.half else probe.TOLERANCE):
+        ops.refuse(f"from there to the output, {problem}", head_start)
+    return ViT(spec, weights), activation
