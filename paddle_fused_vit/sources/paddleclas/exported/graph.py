@@ -90,6 +90,27 @@ def _blaming(path: Path, problem: str) -> Iterator[None]:
         raise ValueError(f"{path} {problem} ({reason.rstrip('.')}).") from error
 
 
+@contextmanager
+def _temporary_scope() -> Iterator[Any]:
+    """Paddle keeps every scope, and so its weights, for the life of the process."""
+    scope = paddle.static.Scope()
+    try:
+        yield scope
+    finally:
+        scope.erase(scope.local_var_names())
+
+
+@contextmanager
+def _several_threads() -> Iterator[None]:
+    """Paddle's products use the count in OMP_NUM_THREADS, which it sets to 1 unless the user has."""
+    usual = int(os.environ.get("OMP_NUM_THREADS", 1))
+    core.set_num_threads(max(usual, min(os.cpu_count() or 1, 4)))
+    try:
+        yield
+    finally:
+        core.set_num_threads(usual)
+
+
 def _read_program(path: Path) -> tuple[Any, list[str]]:
     """The program, and its parameters' names in the order that they are stored."""
     if path.suffix == ".json":
@@ -209,7 +230,7 @@ def _is_identity(op: Op) -> bool:
 
 def run(path: Path, size: tuple[int, int] | None) -> Run:
     """`size` is used only if the graph leaves the image size open."""
-    with paddle.pir_utils.IrGuard():
+    with paddle.pir_utils.IrGuard(), _temporary_scope() as scope:
         with _blaming(path, "is damaged, or from a newer Paddle than this one"):
             program, names = _read_program(path)
         ends = [op for op in program.global_block().ops if _kind(op) in _ENDS]
@@ -221,11 +242,11 @@ def run(path: Path, size: tuple[int, int] | None) -> Run:
         images, half = _probe(path, data.result(0), size), "16" in str(fetch.operand_source(0).dtype)
         computing, from_images = _ops_on_images(path, program, data.result(0))
 
-        scope, stored = paddle.static.Scope(), path.with_suffix(".pdiparams")
+        stored = path.with_suffix(".pdiparams")
         with _blaming(stored, f"is cut short, or does not belong to {path.name}"):
             parameters = _read_parameters(stored, program, names, scope)
         ops = _trace(computing, from_images, parameters)
-        with _blaming(path, "does not run on the CPU"):
+        with _blaming(path, "does not run on the CPU"), _several_threads():
             feeds: dict[str, Array] = {}
             for source, op in zip(computing, ops, strict=True):
                 if op.kind == FUSED:  # its description says what it computes, so only what follows it is run
