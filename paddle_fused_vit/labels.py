@@ -6,13 +6,18 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from .notice import notify
 from .text import numbered_lines, read_text, unquoted
 
 # In order, or by index. A dict may have gaps, so it is laid out only once the number of classes is known.
 Names: TypeAlias = tuple[str, ...] | dict[int, str]
 
+_NUMBERS_IN_NAMES = "If that number is part of a name, put the class's index before it."
 _SEPARATORS = r"[\s,;:]+"
-_STRUCTURED = re.compile(r"""\s*(\{\s*["'\d]|\[\s*["'\d]|\[\s*\n|---|-\s.*\n\s*-\s|\w+:\s*\n\s*(-\s|\d+:))""")
+# How JSON and YAML start: a dict or list in brackets, a list with dashes, a key that holds one, or `name: index`.
+_STRUCTURED = re.compile(
+    r"""\s*(\{\s*["'\d]|\[\s*["'{\[\n]|---|-\s.*\n\s*-\s|\w+:\s*([\[{]|\n\s*(-\s|\d+:))|.+: 0\s*\n.+: 1\b)"""
+)
 
 
 def to_names(labels: Any, origin: object = "labels") -> Names:
@@ -35,11 +40,23 @@ def for_classes(names: Names, class_num: int) -> tuple[str, ...]:
     """A class that a dict leaves out is called by its index."""
     if isinstance(names, dict):
         if (last := max(names, default=-1)) >= class_num:
-            raise ValueError(f"There is a label for class {last}, but the model has {class_num} classes, from 0.")
+            raise ValueError(
+                f"There is a label for class {last}, but the model has {class_num} classes, from 0. "
+                + _NUMBERS_IN_NAMES
+            )
         return tuple(names.get(index, str(index)) for index in range(class_num))
     if len(names) != class_num:
         raise ValueError(f"There are {len(names)} labels, but the model has {class_num} classes.")
     return names
+
+
+def if_they_fit(names: Names, class_num: int, origin: object) -> tuple[str, ...]:
+    """For a config's own labels. One is often copied with the list of the model that training started from."""
+    try:
+        return for_classes(names, class_num)
+    except ValueError as error:
+        notify(f"The labels in {origin} are not used. {error}")
+        return ()
 
 
 def _read_structured(path: Path, text: str) -> Names:
@@ -60,11 +77,16 @@ def read_labels(path: Path, delimiter: str | None = None) -> Names:
     if _STRUCTURED.match(text):
         raise ValueError(f"{path} looks like JSON or YAML. Give it that suffix, or write one name a line.")
     lines = list(numbered_lines(text.replace("\xa0", " ")).values())
-    indexed = re.compile(rf'"?(\d+)"?{re.escape(delimiter) if delimiter else _SEPARATORS}(.+)')
-    matches = list(filter(None, map(indexed.fullmatch, lines)))
-    names = {int(match[1]): unquoted(match[2]) for match in matches}
-    if len(matches) < len(lines) or 0 not in names:
+    separator = re.escape(delimiter) if delimiter else _SEPARATORS
+    matches = [re.fullmatch(rf'"?(\d+)"?(?:{separator}(.+))?', line) for line in lines]
+    names = {int(match[1]): unquoted(match[2] or match[1]) for match in matches if match}
+    mostly_indexed = 2 * sum(bool(match and match[2]) for match in matches) > len(lines)
+    if not mostly_indexed or (None in matches and 0 not in names):
         return tuple(lines)
-    if missing := set(range(len(lines))) - names.keys():
-        raise ValueError(f"{path} has {len(lines)} numbered lines, but none for class {min(missing)}.")
-    return tuple(names[index] for index in range(len(lines)))
+    if None in matches:
+        raise ValueError(
+            f"Most lines of {path} start with a class's index, but {lines[matches.index(None)]!r} does not."
+        )
+    if len(names) < len(lines):
+        raise ValueError(f"Two lines of {path} start with the same index. {_NUMBERS_IN_NAMES}")
+    return tuple(names[index] for index in sorted(names)) if max(names) < len(names) else names

@@ -28,6 +28,7 @@ class Overrides:
     labels: Names | None = None
     preprocessing: PreprocessingArgument = None
     postprocessing: Postprocessing | Mapping[str, Any] | None = None  # a dict changes fields of the source's own
+    tensors_only: bool = False  # the caller wants the network, so a fault in what surrounds it is no error
 
     @classmethod
     def of(
@@ -44,9 +45,17 @@ class Overrides:
             )
         if isinstance(postprocessing, str):
             postprocessing = {"activation": postprocessing}
-        if isinstance(postprocessing, Mapping) and "activation" in postprocessing:
-            postprocessing = Postprocessing(**postprocessing)
+        if not isinstance(postprocessing, Postprocessing | Mapping | None):
+            raise TypeError(
+                f"postprocessing is an activation's name, a Postprocessing or a dict, not {postprocessing!r}."
+            )
         return cls(names, preprocessing, postprocessing)
+
+    @property
+    def states_activation(self) -> bool:
+        """Which says that the model's output is logits, and what they mean."""
+        given = self.postprocessing
+        return not given.normalize if isinstance(given, Postprocessing) else "activation" in (given or ())
 
     @property
     def _states_whole_preprocessing(self) -> bool:
@@ -58,9 +67,12 @@ class Overrides:
         try:
             own = read()
         except (ValueError, TypeError) as error:
-            if self._states_whole_preprocessing:
+            if self._states_whole_preprocessing or self.tensors_only:
                 return None
-            raise ValueError(f"Can't reproduce the preprocessing in {origin}: {error}") from error
+            raise ValueError(
+                f"Can't reproduce the preprocessing in {origin}: {error} "
+                "To replace it, pass resize, mean and std as preprocessing."
+            ) from error
         return own and replace(own, origin=str(origin))
 
     def apply(self, own: Processing, input_shape: Shape, class_num: int) -> Processing:
@@ -99,8 +111,10 @@ class Overrides:
         if isinstance(self.postprocessing, Postprocessing):
             chosen = self.postprocessing
         elif self.postprocessing:
-            if chosen is None and class_num:
+            if chosen is None and class_num and not self.states_activation:
                 raise ValueError(UNKNOWN_POSTPROCESSING)
+            if chosen and self.postprocessing.get("activation", chosen.activation) != chosen.activation:
+                chosen = replace(chosen, threshold=None)  # it was for other scores
             chosen = replace(chosen or Postprocessing(), **self.postprocessing)
         if chosen is None or (chosen.activation == "softmax" and class_num == 1):
             return None

@@ -121,7 +121,7 @@ class Predictor:
         """A file or name is read again where this is unpickled. A layer's weights travel with it."""
         named = isinstance(self._source["source"], str | os.PathLike)
         source = self._source if named else {"source": sources.read(**self._source, overrides=self._overrides)}
-        stated = self.processing._asdict() | {"labels": self.labels or None}
+        stated = self.processing._asdict() | {"labels": self.labels if self.labels and self.class_num else None}
         return partial(type(self), **source, **self._settings, **stated), ()  # type: ignore[arg-type]
 
     def predict(self, images: Any, topk: int | None = None, on_error: OnError = "raise") -> list[dict[str, Any]]:

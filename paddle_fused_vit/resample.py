@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from .processing import pair
-from .spec import MAX_PATCHES, Array, ViT
+from .spec import MAX_PATCHES, Array, ViT, checksum
 
 
 def taps(source: int, target: int, interpolation: str, kept: slice = slice(None)) -> tuple[Array, Array]:
@@ -69,6 +69,8 @@ def resized(vit: ViT, img_size: int | tuple[int, int]) -> ViT:
     if not spec.pos_embed:
         return ViT(spec, vit.weights)
     table = resized_positions(vit.weights["pos_embed"], old.grid, spec.grid, spec.antialias_positions)
+    if spec.untrained and ("pos_embed", checksum(vit.weights["pos_embed"])) in spec.untrained:
+        spec = replace(spec, untrained=(*spec.untrained, ("pos_embed", checksum(table))))
     return ViT(spec, {**vit.weights, "pos_embed": table})
 
 

@@ -28,6 +28,7 @@ TRANSFORMERS_CASES = {
     "dinov2 keys of version 5": {"model": "Dinov2Model", "save": {"save_original_format": False}},
     "ViT's old processor": {"processor": {"feature_extractor_type": "ViTFeatureExtractor", "size": 32}},
     "unscaled pixels": {"processor": SIZE_32 | {"do_rescale": False, "image_mean": [120] * 3, "image_std": [60] * 3}},
+    "a step turned off by null": {"processor": SIZE_32 | {"do_normalize": None}},
     "DeiT's processor": {"processor": {"image_processor_type": "DeiTImageProcessor", "size": 41, "crop_size": 32}},
     "Bit's processor": {"processor": {"image_processor_type": "BitImageProcessor", "size": 41, "crop_size": 32}},
     "ConvNext's processor": {"processor": {"image_processor_type": "ConvNextImageProcessor", "size": 32}},
@@ -52,8 +53,10 @@ TIMM_CASES = {
     "timm labels with gaps": {"labels": {2: "last", 0: "first"}},
     "timm integer labels": {"labels": [7, 8, 9]},
     "timm backbone": {"model": {"num_classes": 0}},
+    "timm dynamic size": {"model": {"dynamic_img_size": True}, "data": {"input_size": (3, 48, 48)}},
     "timm flat config": {"flat": True},
 }
+WRAPPED = "timm saved by transformers"
 
 
 def pictures():
@@ -112,6 +115,23 @@ def run_timm(folder, model=None, data=None, labels=None, flat=False):
     return pixels, [dict(zip(names, row, strict=True)) for row in loaded(pixels).softmax(1).tolist()]
 
 
+def run_timm_wrapper(folder):
+    import transformers
+
+    sizes = {"patch_size": 56, "embed_dim": 48, "depth": 2}
+    settings = transformers.TimmWrapperConfig(
+        architecture="vit_tiny_patch16_224",
+        model_args=sizes,
+        id2label=NAMES,
+        problem_type="multi_label_classification",
+        pretrained_cfg={"input_size": [3, 224, 224], "crop_pct": 0.9},
+    )
+    randomize(transformers.TimmWrapperForImageClassification(settings)).save_pretrained(folder)
+    pipeline = transformers.pipeline("image-classification", str(folder))
+    answers = [{entry["label"]: entry["score"] for entry in answer} for answer in pipeline(pictures())]
+    return pipeline.image_processor(pictures()).pixel_values, answers
+
+
 def run_published():
     """The first values for the cat, and for noise of another size."""
     import timm
@@ -143,7 +163,11 @@ def main(folder):
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     expected = run_published()
-    for run, cases in ((run_transformers, TRANSFORMERS_CASES), (run_timm, TIMM_CASES)):
+    for run, cases in (
+        (run_transformers, TRANSFORMERS_CASES),
+        (run_timm, TIMM_CASES),
+        (run_timm_wrapper, {WRAPPED: {}}),
+    ):
         for name, options in cases.items():
             pixels, expected[name] = run(folder / name, **options)
             np.save(folder / f"{name}.npy", pixels.numpy())

@@ -58,6 +58,7 @@ def expected_accuracy(logits):
 
 
 def test_each_precision(run, logits):
+    run("data/list.txt", "--precision", "fp32", "--json", "out.json")  # a report may be replaced
     out, err = run("data/list.txt", "--precision", "weight_only_int4", "bf16x3", "--json", "out.json")
     fp32, int4, bf16x3 = json.loads(Path("out.json").read_text())["results"]
     assert accuracy(fp32) == accuracy(bf16x3) == expected_accuracy(logits)
@@ -142,10 +143,12 @@ def test_ctrl_c_keeps_the_precisions_that_are_done(run, monkeypatch):
         ("gone.png 1", [], "Line 2 of data/list.txt names data/gone.png, which is not there"),
         ("", ["--root", "elsewhere"], "Is the root folder elsewhere?"),
         ("", ["--json", "data/list.txt"], "so it is not replaced"),
+        ("", ["--json", "config.json"], "so it is not replaced"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_list_is_one_line_of_error(run, line, options, message):
     Path("data/list.txt").write_text(f"{LINES[0]}\n{line}\n", "utf-8")
+    Path("config.json").write_text('{"model_type": "vit"}')
     (error,) = run("data/list.txt", *options, status=1).err.splitlines()
     assert message in error

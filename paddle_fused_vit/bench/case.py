@@ -10,7 +10,7 @@ import numpy as np
 from .. import sources, zoo
 from ..dataset import Sample, read_samples
 from ..images import find_images, prepare
-from ..overrides import NO_OVERRIDES
+from ..overrides import Overrides
 from ..random_weights import random_weights
 from ..resample import at_picture_size
 from ..spec import Array, ViT
@@ -32,15 +32,23 @@ class Case:
     device: str = "cpu"
     isa: str | None = None  # caps our kernels, and the peers that allow it
     images: str | None = None
+    root: str | None = None  # of the paths in a list of images
+
+    @property
+    def _name(self) -> str | None:
+        """`model`, unless that is a config."""
+        return self.model if self.model and self.model.removeprefix("Fused_") in zoo.ZOO else None
 
     def vit(self) -> ViT:
         if self.weights is None:
             name = self.model or DEFAULT_MODEL
             spec = zoo.spec_of(name, **self.options(name))
             return ViT(spec, random_weights(spec))
-        describes_itself = sources.is_hub(self.weights)
-        spec, weights = at_picture_size(sources.read(self.weights, None if describes_itself else self.model))
-        processing = NO_OVERRIDES.apply(spec.processing, spec.input_shape, spec.logits)
+        # For hub weights, a name only picks the stock model to run beside them.
+        arch = None if self._name and sources.is_hub(self.weights) else self.model
+        overrides = Overrides(tensors_only=not self.images)
+        spec, weights = at_picture_size(sources.read(self.weights, arch, overrides=overrides))
+        processing = overrides.apply(spec.processing, spec.input_shape, spec.logits)
         return ViT(spec.with_processing(processing), weights)
 
     @staticmethod
@@ -57,7 +65,8 @@ class Case:
     def samples(self) -> list[Sample]:
         """With their classes, if `images` is a list."""
         is_list = self.images and Path(self.images).suffix.lower() in (".txt", ".csv", ".tsv")
-        return read_samples(Path(self.images))[:MOST_PICTURES] if self.images and is_list else []
+        root = Path(self.root) if self.root else None
+        return read_samples(Path(self.images), root)[:MOST_PICTURES] if self.images and is_list else []
 
     def pictures(self) -> list[str]:
         found = [sample.path for sample in self.samples()] or find_images(self.images or [])
@@ -73,4 +82,4 @@ class Case:
         """PaddleClas's own layer with these weights, in eval mode."""
         from .stock import build_stock
 
-        return build_stock(vit, self.model if self.model and self.model.removeprefix("Fused_") in zoo.ZOO else None)
+        return build_stock(vit, self._name)

@@ -120,6 +120,7 @@ def make_parser() -> ArgumentParser:
     bench.add_argument("--threads", type=positive, help="for every engine; default: all cores")
     bench.add_argument("--rounds", type=positive, default=5, help="turns for each engine")
     bench.add_argument("--images", metavar="FOLDER|LIST", help="measure error and agreement on these pictures")
+    bench.add_argument("--root", help="where the list's paths start; default: its own folder")
     bench.add_argument("--static", action="store_true", help="also time the model after to_static")
     bench.add_argument("--profile", action="store_true", help="also show each stage's time and rate on the CPU")
     _add_json(bench)

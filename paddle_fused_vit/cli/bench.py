@@ -16,7 +16,7 @@ from ..description import PRECISIONS
 from ..native import core
 from ..spec import ViT
 from .terminal import console, progress
-from .writers import write_json
+from .writers import check_json_target, write_json
 
 
 def run_case(
@@ -35,6 +35,7 @@ def bench(arguments: Namespace, peers: Sequence[engines.Engine] = ()) -> None:
         raise ValueError("--images needs --weights: random weights say nothing about pictures.")
     if arguments.profile and arguments.device != "cpu":
         raise ValueError("--profile times the CPU's stages, so it can't go with --device gpu.")
+    check_json_target(arguments.json)
     precisions = arguments.precision or (PRECISIONS[1:] if arguments.images else ("auto", "bf16", "int8"))
     precisions = list(dict.fromkeys(["fp32"] * bool(arguments.images) + list(precisions)))
     interfaces = ("eager", "static") if arguments.static else ("eager",)
@@ -50,6 +51,7 @@ def bench(arguments: Namespace, peers: Sequence[engines.Engine] = ()) -> None:
         arguments.threads or core.num_threads(),
         arguments.device,
         images=arguments.images,
+        root=arguments.root,
     )
     vit, out = case.vit(), console(stderr=arguments.json == "-")
     case.inputs(vit)

@@ -68,7 +68,7 @@ def _run(predictor: Predictor, judge: Judge, paths: list[str], title: str) -> tu
 
 
 def evaluate(arguments: Namespace) -> int:
-    check_json_target(arguments.json, arguments.pictures, arguments.labels)
+    check_json_target(arguments.json)
     samples = listed = read_samples(arguments.pictures, arguments.root)
     results: list[dict[str, Any]] = []
     baseline: dict[str | None, Array] = {}

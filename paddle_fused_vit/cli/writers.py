@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -54,16 +55,17 @@ def _write_table(file: TextIO, record: Record, first: bool) -> None:
     file.write("\n".join([printable(record["filename"]), *lines, ""]))
 
 
-def check_json_target(target: str | None, *inputs: Path | None) -> None:
-    """Before the work, so that none of it is lost and no input is replaced."""
+def check_json_target(target: str | None) -> None:
+    """Before the work, so that none of it is lost. Models have JSON files too, so only a report is replaced."""
     if target is None or target == "-":
         return
     path = Path(target)
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"--json must be a file in a folder that exists, but is {path}.")
-    is_input = path.is_file() and any(other and other.exists() and path.samefile(other) for other in inputs)
-    if is_input or (path.is_file() and path.suffix.lower() != ".json"):
-        raise ValueError(f"{path} is an input or no .json file, so it is not replaced.")
+    if path.is_file():
+        with path.open("rb") as file:
+            if not re.match(rb'\Z|\{\s*"(command|pictures)":', file.read(20)):
+                raise ValueError(f"{path} exists and is no report of bench or eval, so it is not replaced.")
 
 
 def write_json(target: str | None, document: Record) -> None:

@@ -11,6 +11,7 @@ from wrapt import register_post_import_hook
 
 from .. import sources, zoo
 from ..description import check_precision, pop_precision
+from ..overrides import Overrides
 from ..sources.imagenet import with_imagenet_labels
 from ..sources.paddleclas import pdparams, published
 from ..sources.paddleclas.pretrained import read as read_pretrained
@@ -29,7 +30,7 @@ def load(
 ) -> FusedVisionTransformer:
     """A fused model in eval mode, from a checkpoint, an exported folder, a model name, or a hub id or folder."""
     check_precision(precision)
-    spec, weights = sources.read(source, arch, img_size, prefix)
+    spec, weights = sources.read(source, arch, img_size, prefix, Overrides(tensors_only=True))
     model = FusedVisionTransformer.from_spec(spec, parameters.create(spec, weights), precision)
     model.eval()
     return model

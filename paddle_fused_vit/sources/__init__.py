@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +59,24 @@ def is_hub(source: str) -> bool:
     path = Path(source).expanduser()
     if not is_name(source):
         return folder.is_hub_path(path) and not exported.find(path)
-    # In a folder of Paddle's files, it is a mistyped path.
+    if not (hub_id := _HUB_ID.fullmatch(source)) or _MODEL_FILE.search(source):
+        return False
+    # In a folder of Paddle's files it is a mistyped path, which must not fetch a stranger's model.
     beside_models = any(any(path.parent.glob(pattern)) for pattern in ("*.pd*params", "*/*.pd*params"))
-    return bool(_HUB_ID.fullmatch(source)) and not _MODEL_FILE.search(source) and not beside_models
+    return bool(hub_id["revision"]) or not beside_models
+
+
+def _read_hub(source: str, config: Config | None, size: tuple[int, int] | None, overrides: Overrides) -> ViT:
+    """A config gives only the preprocessing, to a folder that has none that we can read."""
+    path = Path(source).expanduser()
+    if is_name(source) and (hub_id := _HUB_ID.fullmatch(source)):
+        path = download.fetch(**hub_id.groupdict())
+    if config is None:
+        return folder.read(path, source, size, overrides)
+    spec, weights = folder.read(path, source, size, Overrides(tensors_only=True))
+    if spec.preprocessing:
+        raise ValueError(f"{source} states its own layers and preprocessing, so it takes no arch.")
+    return ViT(replace(spec, preprocessing=config.preprocessing_for(spec.img_size, overrides)), weights)
 
 
 def _read_named(
@@ -74,12 +90,7 @@ def _read_named(
     if is_hub(source):
         if prefix is not None:
             raise ValueError(f"{source} describes itself in config.json, so it takes no prefix.")
-        if is_name(source) and (hub_id := _HUB_ID.fullmatch(source)):
-            path = download.fetch(**hub_id.groupdict())
-        vit = folder.read(path, source, size, overrides)
-        if config and vit.spec.preprocessing:
-            raise ValueError(f"{source} states its own layers and preprocessing, so it takes no arch.")
-        return config.describe(vit, overrides) if config else vit
+        return _read_hub(source, config, size, overrides)
     if is_name(source) and source.removeprefix("Fused_") in zoo.ZOO:
         config = config or Config.of_name(source)
         weights = published.download(source, config.architecture(prefix).use_ssld)

@@ -64,9 +64,27 @@ def test_every_list_that_paddleclas_ships():
 def test_a_number_that_could_be_an_index_or_a_name(read):
     assert read("0 stars\n1 star\n2 stars") == ("stars", "star", "stars")
     assert read("0 0 stars\n1 1 star") == read("- 0 stars\n- 1 star", name="a.yaml") == ("0 stars", "1 star")
-    assert read("1 star\n2 stars") == ("1 star", "2 stars")
-    with pytest.raises(ValueError, match="none for class 1"):
-        read("0 a\n2 b\n")
+    with pytest.raises(ValueError, match="a label for class 2, but .* put the class's index before it"):
+        for_classes(read("1 star\n2 stars"), 2)
+    for text in ("0 a\n2 b\n", "0 a\n1 \n2 b"):
+        assert for_classes(read(text), 3) == ("a", "1", "b")
+    for names in (
+        ["none", "1 star", "2 stars"],
+        ["90", "0", "180"],
+        ["[0-10]", "[10-20]"],
+        ["Fault: dent", "Fault: rust"],
+    ):
+        assert read("\n".join(names)) == tuple(names)
+    with pytest.raises(ValueError, match="start with a class's index, but 'n/a,b' does not"):
+        read("0,a\nn/a,b\n2,c")
+    with pytest.raises(ValueError, match="start with the same index"):
+        read("0 a\n1 b\n1 c")
+
+
+@pytest.mark.parametrize("text", ['[{"id": 0},\n{"id": 1}]', "cat: 0\ndog: 1", "names: [cat, dog]\nnc: 2"])
+def test_other_structures_in_a_text_file(read, text):
+    with pytest.raises(ValueError, match="looks like JSON or YAML"):
+        read(text)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -81,9 +82,25 @@ def test_one_logit_is_never_a_softmax(model):
     np.testing.assert_allclose([result["scores"] for result in stated.predict(PHOTOS)], expit(logits), atol=1e-4)
 
 
-def test_another_postprocessor_is_refused_by_name(model):
+def test_an_override_keeps_the_fields_that_it_does_not_name():
+    vit = small()
+    vit = vit._replace(spec=replace(vit.spec, postprocessing=pfv.Postprocessing("sigmoid", 0.7, 3)))
+    for given, expected in (
+        ({"activation": "sigmoid", "topk": 2}, ("sigmoid", 0.7, 2)),
+        ("sigmoid", ("sigmoid", 0.7, 3)),
+        ("none", ("none", None, 3)),
+        (pfv.Postprocessing("sigmoid"), ("sigmoid", None, None)),
+    ):
+        assert pfv.Predictor(vit, postprocessing=given).scoring == pfv.Postprocessing(*expected)
+
+
+def test_another_postprocessor_is_refused_by_name(model, tmp_path):
     with pytest.raises(ValueError, match="The PostProcess PersonAttribute in the config is not implemented"):
         model({"name": "PersonAttribute"})
+    with pytest.raises(ValueError, match="ThreshOutput for 10 classes in the config is not implemented"):
+        model({"name": "ThreshOutput", "threshold": 0.5})
+    config = classification(after={"name": "PersonAttribute"})
+    assert pfv.Predictor(tmp_path / "a.pdparams", config, postprocessing="sigmoid").scoring.activation == "sigmoid"
 
 
 def test_an_onnx_file_carries_what_the_export_was_told(tmp_path, capsys):

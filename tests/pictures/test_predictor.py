@@ -76,8 +76,10 @@ def test_a_generator_may_reuse_its_buffer_or_close_its_file():
 def test_a_pickle_finds_its_file_from_another_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pickled = pickle.dumps(pfv.Predictor(pfv.export_onnx(VIT, "a.onnx")))
+    without_logits = pickle.dumps(pfv.Predictor(pfv.export_onnx(VIT, "b.onnx", outputs=["features"])))
     monkeypatch.chdir("/")
     assert pickle.loads(pickled).labels == VIT.spec.labels
+    assert pickle.loads(without_logits).embed(CAT).shape == (1, 48)
 
 
 def test_unreadable_pictures(predictor):

@@ -40,9 +40,12 @@ def test_paths(tmp_path, given):
     assert_holds(sources.read(tmp_path / given, ARCH))
 
 
-@pytest.mark.parametrize("prefix", ["", "Student.", "model.", "module.encoder."])
+@pytest.mark.parametrize("prefix", ["", "Student.", "model.", "state_dict._layers."])
 def test_prefixes_and_the_state_of_training(tmp_path, prefix):
-    weights = {prefix + name: array for name, array in VIT.weights.items()} | {"loss_func.0.centers": noise(1)}
+    weights = {prefix + name: array for name, array in VIT.weights.items()} | {
+        "loss_func.0.centers": noise(1),
+        "scaler.scale": noise(1),
+    }
     assert_holds(sources.read(save(tmp_path / "a.pdparams", weights), ARCH))
 
 

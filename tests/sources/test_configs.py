@@ -208,9 +208,41 @@ def test_a_config_that_is_given_goes_before_one_that_lies_there(paddlex_output, 
 
 def test_a_config_for_another_model_or_program_is_not_used(tmp_path, weights):
     named = {"name": "DeiT_tiny_patch16_224", **SMALL_SIZES}
-    for content in (classification({"name": "ResNet50"}, transforms(mean=[0, 0, 0])), {"learning_rate": 0.1}):
-        write(content, tmp_path / "config.yaml")
+    for file, content in (
+        ("config.yaml", classification({"name": "ResNet50"})),
+        ("config.yaml", {"learning_rate": 0.1}),
+        ("inference.yml", {"Global": {"model_name": "ResNet50"}, "PreProcess": {"transform_ops": transforms()}}),
+    ):
+        write(content, tmp_path / file)
         assert sources.read(weights, named).spec.preprocessing == zoo.preprocessing_of(named["name"], (32, 32))
+
+
+def test_a_layer_needs_only_the_network(tmp_path, weights):
+    (tmp_path / "labels.txt").write_bytes("0 金鱼".encode("gbk"))
+    after = {"name": "PersonAttribute", "class_id_map_file": "labels.txt"}
+    write(
+        classification(steps=transforms({"size": 32, "interpolation": "nearest"}), after=after),
+        tmp_path / "config.yaml",
+    )
+    assert pfv.load(weights).spec.processing == (None, pfv.Postprocessing("none"), ())
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"Metric": {"Eval": [{"ATTRMetric": None}]}}, pfv.Postprocessing("sigmoid")),
+        ({"Arch": SMALL_DEIT | {"use_multilabel": True}}, pfv.Postprocessing("sigmoid")),
+        ({"Arch": SMALL_DEIT | {"infer_add_softmax": False}}, pfv.Postprocessing("none")),
+        ({"Global": {"eval_mode": "retrieval"}}, pfv.Postprocessing(normalize=True)),
+        ({"Global": {"eval_mode": "retrieval", "feature_normalize": False}}, pfv.Postprocessing()),
+        (
+            {"Infer": {"PostProcess": {"name": "DistillationPostProcess", "func": "Topk", "topk": 3}}},
+            pfv.Postprocessing("softmax", topk=3),
+        ),
+    ],
+)
+def test_other_keys_that_state_the_postprocessing(weights, changes, expected):
+    assert sources.read(weights, {"Arch": SMALL_DEIT} | changes).spec.postprocessing == expected
 
 
 def test_the_label_file_is_found_from_where_paddleclas_ran(tmp_path, weights):

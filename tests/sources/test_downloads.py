@@ -1,5 +1,6 @@
 """Downloads, from servers that the tests start."""
 
+import hashlib
 import json
 import os
 import socket
@@ -96,6 +97,37 @@ def test_a_hub_that_never_answers(tmp_path):
     assert "the Hugging Face hub did not give it (timed out)" in uncached.stderr
 
 
+def test_a_failed_update_leaves_the_cached_copy_in_use(tmp_path, serve):
+    files = {file.name: file.read_bytes() for file in download.fetch(TIMM_TINY).iterdir()}
+    commit = ["1" * 40]
+
+    class Hub(SimpleHTTPRequestHandler):
+        def do_HEAD(self):
+            name = self.path.rpartition("/")[2]
+            listing = {"id": "owner/name", "sha": commit[0], "siblings": [{"rfilename": name} for name in files]}
+            self.body = json.dumps(listing).encode() if self.path.startswith("/api/") else files[name]
+            self.send_response(403 if commit[0][0] == "2" and name == "model.safetensors" else 200)
+            for header in {
+                "X-Repo-Commit": commit[0],
+                "ETag": hashlib.sha1(self.path.encode()).hexdigest(),
+                "Content-Length": len(self.body),
+            }.items():
+                self.send_header(*header)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(self.body)
+
+    code = "from paddle_fused_vit import sources; print(sources.read('owner/name').spec.class_num)"
+    with serve(Hub) as address:
+        read = partial(python, code, HF_ENDPOINT=address, HF_HUB_CACHE=str(tmp_path / "cache"))
+        assert read().stdout == "1000\n"
+        commit[0] = "2" * 40
+        assert "the Hugging Face hub did not give it" in read(check=False).stderr
+    assert read(HF_HUB_OFFLINE="1").stdout == "1000\n"
+
+
 def test_a_revision():
     commit = download.fetch(TIMM_TINY).name
     for revision in ("main", commit):
@@ -108,5 +140,8 @@ def test_a_revision():
 def test_an_id_beside_a_folder_named_like_its_owner(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "timm").mkdir()
-    (tmp_path / "timm/config.json").write_text(json.dumps({}))
     assert sources.read(TIMM_TINY).spec.class_num == 1000
+    (tmp_path / "timm/mine.pdparams").touch()  # now it may be a mistyped path
+    with pytest.raises(FileNotFoundError, match=f"There is no file {TIMM_TINY}"):
+        sources.read(TIMM_TINY)
+    assert sources.read(f"{TIMM_TINY}@main").spec.class_num == 1000

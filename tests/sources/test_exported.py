@@ -135,6 +135,20 @@ def parallel_branches(model):
     return model
 
 
+def hidden_by_softmax():
+    """A Dropout that scales, before a head whose softmax is all but one-hot."""
+    model = followed_by(
+        small_vit(class_num=0), nn.Dropout(0.5, mode="downscale_in_infer"), nn.Linear(48, 3), nn.Softmax()
+    )
+    model[2].bias.set_value(np.float32([30, 0, 0]))
+    return model
+
+
+class Transpose(nn.Layer):
+    def forward(self, x):
+        return x.transpose([0, 1, 3, 2])
+
+
 def uneven_heads(model):
     model.blocks[1].attn.num_heads = 6
     return model
@@ -151,8 +165,11 @@ def uneven_heads(model):
         (lambda: followed_by(small_vit(), nn.Softmax(), nn.Linear(10, 2)), "op softmax.*only Paddle can run a head"),
         (lambda: followed_by(small_vit(), nn.Softmax(0)), "to the output, it does not compute"),
         (lambda: nn.Sequential(nn.Conv2D(3, 4, 3), nn.Flatten()), "op conv2d.*neither overlap nor are padded"),
+        (hidden_by_softmax, "to the output, it does not compute"),
+        (lambda: nn.Sequential(Transpose(), pfv.fuse(small_vit())), "op fused_vit_encoder.*images are rearranged"),
+        (lambda: followed_by(small_vit(class_num=1), nn.Flatten(0)), "op add.*output is reshaped"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_the_first_op_that_we_cannot_reproduce_is_named(tmp_path, make, message):
     with pytest.raises(ValueError, match=f"Can't reproduce .*inference.json from its .*{message}"):
@@ -191,6 +208,21 @@ def test_a_graph_alone_needs_its_preprocessing_stated(exported, folder):
         pfv.Predictor(folder)
     assert pfv.Predictor(folder, classification()).predict(CAT, 2)[0]["class_ids"] == exported[1]["class_ids"]
     assert pfv.Predictor(folder, SMALL_DEIT["name"]).preprocessing.interpolation == "bicubic"
+
+
+def test_a_checkpoint_in_the_same_folder(folder):
+    (folder / "older.pdparams").touch()
+    with pytest.raises(ValueError, match="holds a checkpoint and an export. Name .*older.pdparams or"):
+        sources.read(folder)
+    assert sources.read(folder / "inference.json").spec.class_num == 10
+
+
+def test_the_config_of_another_model_is_not_used(exported, tmp_path):
+    folder = shutil.copytree(exported[0], tmp_path / "PaddleClas/inference")
+    (folder / "inference.yml").unlink()
+    write(classification(), tmp_path / "config.yaml")
+    write(classification({"name": "ResNet50"}), folder / "config.yaml")
+    assert sources.read(folder).spec.preprocessing is None
 
 
 def test_nothing_is_unpickled(tmp_path, monkeypatch):

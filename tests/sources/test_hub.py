@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
-from hub_libraries import TIMM_CASES, TRANSFORMERS_CASES, pictures
-from paddleclas_runs import classification
+from hub_libraries import TIMM_CASES, TRANSFORMERS_CASES, WRAPPED, pictures
+from paddleclas_runs import classification, write
 from safetensors.numpy import load_file, save_file
 from samples import CAT, DINO, PHOTOS, TIMM_TINY, VIT_BASE, noise
 
@@ -17,6 +17,7 @@ import paddle_fused_vit as pfv
 from paddle_fused_vit import reference, sources
 from paddle_fused_vit.bench.case import Case
 from paddle_fused_vit.images import prepare
+from paddle_fused_vit.notice import Notice
 from paddle_fused_vit.sources.hub import download
 
 
@@ -40,7 +41,7 @@ def test_published_models_match_transformers_and_timm(made, name):
 
 
 @pytest.mark.filterwarnings("ignore::paddle_fused_vit.notice.Notice")
-@pytest.mark.parametrize("name", [*TRANSFORMERS_CASES, *TIMM_CASES])
+@pytest.mark.parametrize("name", [*TRANSFORMERS_CASES, *TIMM_CASES, WRAPPED])
 def test_a_folder_is_read_as_its_library_reads_it(made, name):
     predictor, expected = pfv.Predictor(made[0] / name), made[1][name]
     for photo, pixels, answer in zip(pictures(), np.load(made[0] / f"{name}.npy"), expected, strict=True):
@@ -91,6 +92,30 @@ def test_adapters_and_tensors_that_would_be_unused(folder):
         sources.read(folder)
 
 
+def change_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_bytes()) | changes
+    (folder / "config.json").write_text(json.dumps(config), "utf-8-sig")  # as Notepad saves it
+    return folder
+
+
+def test_a_class_of_the_users_own(made, folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"norm.weight": np.ones(48, np.float32)}, folder / "own_norm.safetensors")
+    with pytest.raises(ValueError, match="no place for both norm.weight and vit.layernorm.weight"):
+        sources.read(folder / "own_norm.safetensors")
+    with pytest.raises(ValueError, match="Only its own code can run a PoolingClassifier"):
+        sources.read(change_config(folder, architectures=["PoolingClassifier"]))
+    with pytest.raises(ValueError, match="auto_map=.* is not implemented"):
+        sources.read(change_config(folder, auto_map={"AutoModel": "mine.Mine"}))
+    with pytest.warns(Notice, match="pooler is not applied"):
+        sources.read(made[0] / "backbone")
+
+
+def test_labels_that_are_left_from_another_model(folder):
+    with pytest.warns(Notice, match="The labels in id2label are not used"):
+        assert pfv.Predictor(change_config(folder, id2label={"7": "old"}), labels=["a", "b", "c"]).labels[0] == "a"
+
+
 def test_a_processor_that_is_unknown_or_missing(folder):
     settings, stated = folder / "preprocessor_config.json", {"resize": 32, "mean": 0.5, "std": 0.5}
     with pytest.raises(ValueError, match="states its own layers and preprocessing, so it takes no arch"):
@@ -99,13 +124,19 @@ def test_a_processor_that_is_unknown_or_missing(folder):
     with pytest.raises(ValueError, match="PoolFormerImageProcessor is not implemented"):
         pfv.Predictor(folder)
     assert pfv.Predictor(folder, preprocessing=stated).predict(CAT)
+    assert pfv.Predictor(folder, classification()).predict(CAT)
+    assert pfv.load(folder).spec.preprocessing is None
     settings.unlink()
+    change_config(folder, problem_type="multi_label_classification")
     with pytest.raises(ValueError, match="Pass its config as arch, or its resize, mean and std"):
         pfv.Predictor(folder)
     assert pfv.Predictor(folder, preprocessing=stated).predict(CAT)
     for arch in ("DeiT_tiny_patch16_224", classification()):
         predictor = pfv.Predictor(folder, arch)
         assert (predictor.preprocessing.interpolation, predictor.labels) == ("bicubic", ("cat", "dog", "0°"))
+        assert predictor.scoring == pfv.Postprocessing("sigmoid")
+    config = str(write(classification(), folder / "mine.yaml"))
+    assert Case(config, str(folder), images="pictures").vit().spec.preprocessing.resize == 40
 
 
 def test_bounds_of_each_precision_on_real_weights(monkeypatch):
@@ -141,9 +172,7 @@ def copy_of(name, folder, **changes):
             shutil.copyfile(file, folder / file.name)
         elif file.suffix == ".safetensors":
             (folder / file.name).symlink_to(file)
-    config = json.loads((folder / "config.json").read_bytes()) | changes
-    (folder / "config.json").write_text(json.dumps(config), "utf-8-sig")  # as Notepad saves it
-    return folder
+    return change_config(folder, **changes)
 
 
 @pytest.mark.parametrize(

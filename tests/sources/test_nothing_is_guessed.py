@@ -74,11 +74,12 @@ def test_a_rec_models_fc_head_is_run(tmp_path):
         "blocks.0.attn.qkv.lora_A",
         "blocks.1.adapter.down.weight",
         "prompt_embeddings",
+        "scaler.weight",
         "head.1.weight",
         "patch_embed.norm.weight",
     ],
 )
-@pytest.mark.parametrize("prefix", ["", "vit."])
+@pytest.mark.parametrize("prefix", ["", "model."])
 def test_a_tensor_that_the_model_does_not_use(tmp_path, extra, prefix):
     state = build({"Arch": SMALL_DEIT}).state_dict() | {extra: paddle.ones([48, 4])}
     paddle.save({prefix + name: tensor for name, tensor in state.items()}, str(tmp_path / "a.pdparams"))
@@ -86,8 +87,9 @@ def test_a_tensor_that_the_model_does_not_use(tmp_path, extra, prefix):
         sources.read(tmp_path, SMALL_DEIT)
 
 
-def test_the_users_own_classifier_after_the_vit(tmp_path):
-    model = paddle.nn.Sequential(("vit", build({"Arch": SMALL_DEIT})), ("classifier", paddle.nn.Linear(10, 2)))
+@pytest.mark.parametrize("last", [lambda: paddle.nn.Linear(10, 2), paddle.nn.Tanh])
+def test_the_users_own_layer_after_the_vit(tmp_path, last):
+    model = paddle.nn.Sequential(("vit", build({"Arch": SMALL_DEIT})), ("classifier", last()))
     for source in (save(model, tmp_path / "a.pdparams"), model):
         with pytest.raises(ValueError, match="For (the|its) ViT alone, pass prefix='vit.'"):
             pfv.load(source, SMALL_DEIT)
@@ -110,7 +112,7 @@ def test_a_vit_teacher_with_a_cnn_student(tmp_path, teacher):
     model = build({"Arch": section})
     for source in (save(model, tmp_path / "a.pdparams"), model):
         for given in (None, SMALL_DEIT, section):
-            with pytest.raises(ValueError, match="prefix|does not say which model"):
+            with pytest.raises(ValueError, match="prefix"):
                 pfv.export_onnx(source, tmp_path / "a.onnx", given)
         assert_same(pfv.load(source, section, prefix=teacher)(images()), getattr(model, teacher)(images()))
 
@@ -151,6 +153,37 @@ def test_an_ml_decoder_head_is_never_dropped(tmp_path):
             pfv.export_onnx(source, tmp_path / "a.onnx")
     with pytest.raises(ValueError, match="Can't reproduce .*inference.json from its op"):
         pfv.load(runs.save_graph(model, tmp_path / "exported"))
+
+
+def test_a_backbone_that_is_stopped_early(tmp_path):
+    config = retrieval()
+    path = save(build(config), tmp_path / "a.pdparams")
+    config["Arch"]["BackboneStopLayer"] = {"name": "norm"}
+    with pytest.raises(ValueError, match="BackboneStopLayer 'norm' is not implemented"):
+        pfv.load(path, config)
+
+
+def test_a_foundation_classifier_from_before_2_5_2(tmp_path):
+    section = SMALL_DEIT | {"name": "CLIP_vit_base_patch16_224"}
+    model = build({"Arch": section})
+    del model.proj
+    with pytest.raises(ValueError, match="as PaddleClas saved them up to 2.5.1"):
+        pfv.load(save(model, tmp_path / "a.pdparams"), section)
+
+
+def test_a_backbones_name_does_not_describe_an_export_with_a_neck(tmp_path):
+    config = retrieval()
+    model = build(config)
+    runs.save_graph(runs.Deployed(model, config), tmp_path)
+    with pytest.raises(ValueError, match="has layers that CLIP_vit_base_patch16_224 lacks"):
+        pfv.Predictor(tmp_path, "CLIP_vit_base_patch16_224")
+    steps = config["DataLoader"]["Eval"]["Query"]["dataset"]["transform_ops"][1:]
+    for given in (config, {"RecPreProcess": {"transform_ops": steps}, "RecPostProcess": None}):
+        np.testing.assert_allclose(
+            pfv.Predictor(tmp_path, given).embed(CAT), runs.infer(model, config, [CAT]), atol=1e-4
+        )
+    runs.save_graph(small_vit(), tmp_path)
+    assert pfv.Predictor(tmp_path, TINY).class_num == 10
 
 
 def test_a_crop_of_another_size_than_the_model(tmp_path):

@@ -9,6 +9,7 @@ from paddleclas.ppcls import arch
 from samples import SMALL_SIZES, small
 
 import paddle_fused_vit as pfv
+from paddle_fused_vit import sources
 from paddle_fused_vit.notice import Notice
 
 TINY, CLIP = "DeiT_tiny_patch16_224", "CLIP_vit_base_patch16_224"
@@ -61,7 +62,7 @@ def test_a_foundation_file_that_still_has_the_patch_bias(tmp_path):
     path = saved(tmp_path / "a.pdparams", small(CLIP, conv_bias=True).weights)
     stock, fused = both(CLIP, path, "has no place for .*patch_embed.proj.bias", class_num=10)
     assert_same(fused(images()), stock(images()))
-    with pytest.raises(ValueError, match="patch_embed.proj.bias has no place"):
+    with pytest.raises(ValueError, match="patch_embed.proj.bias, which PaddleClas 2.6 would drop"):
         pfv.load(path, runs.classification({"name": CLIP, **SMALL_SIZES}))
 
 
@@ -70,10 +71,30 @@ def test_cae_starts_from_a_pretraining_checkpoint(tmp_path):
     name, options = "cae_base_patch16_224", {"use_rel_pos_bias": True, "use_abs_pos_emb": False, "class_num": 10}
     before = small(name, use_mean_pooling=False, use_shared_rel_pos_bias=True, class_num=0).weights
     state = {f"encoder.{key}": paddle.to_tensor(array) for key, array in before.items() if key != "pos_embed"}
-    paddle.save({"model": state}, str(tmp_path / "a.pdparams"))
+    paddle.save(
+        {"model": state, "model_ema": {key: 2 * tensor for key, tensor in state.items()}}, str(tmp_path / "a.pdparams")
+    )
     stock, fused = both(name, tmp_path / "a.pdparams", "head.weight is missing", **options, **CAE_OPTIONS)
     np.testing.assert_allclose(fused.pos_embed.numpy(), stock.pos_embed.numpy(), atol=1e-6)
     assert_same(fused.forward_features(images()), stock.forward_features(images()))
+
+
+def test_tensors_outside_the_vit_are_named(tmp_path):
+    weights = {f"backbone.{name}": array for name, array in small().weights.items()} | {"neck.fc.bias": np.ones(3)}
+    with pytest.warns(Notice, match="has no place for .*neck.fc.bias"):
+        pfv.Fused_DeiT_tiny_patch16_224(saved(tmp_path / "a.pdparams", weights), class_num=10, **SMALL_SIZES)
+
+
+def test_positions_for_another_size(tmp_path):
+    name, options = "cae_base_patch16_224", SMALL_SIZES | {"img_size": 48, "class_num": 10, "use_abs_pos_emb": True}
+    model = getattr(pfv, f"Fused_{name}")(saved(tmp_path / "a.pdparams", small(name).weights), **options)
+    np.testing.assert_array_equal(model.pos_embed.numpy(), sources.read(small(name), img_size=48).weights["pos_embed"])
+    with pytest.warns(Notice, match="fresh.*pos_embed has shape"):  # only CAE's loader resamples them
+        model = pfv.Fused_DeiT_tiny_patch16_224(
+            saved(tmp_path / "a.pdparams", small(img_size=16).weights), class_num=10, **SMALL_SIZES
+        )
+    with pytest.raises(ValueError, match="pos_embed is as it was started"):
+        pfv.export_onnx(model, tmp_path / "a.onnx", img_size=64)
 
 
 def test_a_file_for_another_model(tmp_path):

@@ -27,14 +27,15 @@ def fetch(repository: str, revision: str | None = None) -> Path:
         listed = model_info(repository, revision=revision, timeout=_PATIENCE_WITH_COPY if cached else _PATIENCE)
         names = {file.rfilename for file in listed.siblings or ()}
         folder.refuse_adapter(names, repository)
-        # Asked for by its branch, a file also notes in the cache which commit that is.
-        snapshot = cached if cached and cached.name == listed.sha else get(folder.CONFIG, revision).parent
+        snapshot = get(folder.CONFIG, listed.sha).parent
         if folder.WEIGHTS not in names and folder.INDEX in names:
             weights = folder.shards(get(folder.INDEX, snapshot.name))
         else:
             weights = [snapshot / folder.WEIGHTS]
         for name in names & {*folder.PROCESSOR_CONFIGS, *(path.name for path in weights)}:
             get(name, snapshot.name)
+        if snapshot != cached:  # this points the branch in the cache at the commit, now that it is whole
+            get(folder.CONFIG, revision)
         return snapshot
     except folder.AdapterError:
         raise

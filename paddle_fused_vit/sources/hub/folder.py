@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ...overrides import Overrides
+from ...resample import resized
 from ...spec import Array, ViT
 from ...text import read_text
 from ..tensors import misfits, refuse_unused, summary, take
@@ -68,6 +69,8 @@ def _read_tensors(paths: list[Path]) -> dict[str, Array]:
                 names = file.keys()
                 if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
                     import ml_dtypes  # noqa: F401 (teaches NumPy that type, and takes half a second)
+                if twice := sorted(tensors.keys() & names):
+                    raise ValueError(f"{twice[0]} is in {path} and in another shard.")
                 tensors |= {name: file.get_tensor(name) for name in names}
         except SafetensorError as error:
             raise ValueError(f"{path} is cut short or damaged ({error}). Download it again.") from error
@@ -91,8 +94,9 @@ def read(path: Path, origin: str, img_size: tuple[int, int] | None, overrides: O
         tensors = _read_tensors(_weight_files(path, folder, config))
         if "architecture" in config:
             spec, weights = timm_models.convert(config, tensors)
+            img_size = size = img_size or timm_models.picture_size(config, spec)
             preprocessing = overrides.own_preprocessing(
-                lambda: timm_models.preprocessing(config, spec.in_chans, img_size or spec.img_size),
+                lambda: timm_models.preprocessing(config, spec.in_chans, size),
                 f"the {CONFIG} of {origin}",
             )
         else:
@@ -109,4 +113,5 @@ def read(path: Path, origin: str, img_size: tuple[int, int] | None, overrides: O
     shapes = spec.weight_shapes()
     refuse_unused((name for name in weights if name not in shapes), origin, "Only its own library can run it.")
     spec = spec.with_processing(spec.processing._replace(preprocessing=preprocessing))
-    return ViT(spec, take(spec, weights, origin))
+    vit = ViT(spec, take(spec, weights, origin))
+    return resized(vit, img_size) if img_size else vit

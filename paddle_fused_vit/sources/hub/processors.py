@@ -46,6 +46,7 @@ def read(stated: dict[str, Any], model_type: str, channels: int) -> Preprocessin
     if name not in _DEFAULTS or stated.get("auto_map"):
         raise ValueError(f"{full_name} is not implemented. The processors of {', '.join(_DEFAULTS)} are.")
     config = _COMMON | _DEFAULTS[name] | {key: value for key, value in stated.items() if value is not None}
+    config |= {key: bool(value) for key, value in stated.items() if key.startswith("do_")}  # null turns a step off
     option(config, "do_resize", True)
     option(config, "do_pad", False)
     resize = _size(config["size"], config.get("default_to_square", True))

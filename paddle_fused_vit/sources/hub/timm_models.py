@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from ... import zoo
-from ...labels import for_classes, to_names
+from ...labels import if_they_fit, to_names
 from ...processing import Preprocessing, pair, per_channel
-from ...spec import ViT, Weights
+from ...spec import ViT, ViTSpec, Weights
 from ..imagenet import with_imagenet_labels
 from ..options import option
+from . import transformers_models
 
 _SIZES = {
     "tiny": (192, 12, 3),
@@ -30,7 +31,7 @@ _ONLY_DEFAULT: dict[str, tuple[Any, ...]] = {
     "reg_tokens": (0,),
     **dict.fromkeys(("fc_norm", "qk_norm", "pre_norm", "no_embed_class", "dynamic_img_pad"), (None, False)),
 }
-_CHANGES_NO_ANSWER = re.compile(r".*drop.*_rate|weight_init|fix_init|dynamic_img_size|attn_backend")
+_CHANGES_NO_ANSWER = re.compile(r".*drop.*_rate|weight_init|fix_init|attn_backend")
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -38,10 +39,17 @@ def _settings(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in (config.get("pretrained_cfg", {}) | config).items() if value is not None}
 
 
+def picture_size(config: dict[str, Any], spec: ViTSpec) -> tuple[int, int]:
+    """With dynamic_img_size, pictures may have another size than the position table is for."""
+    settings = _settings(config)
+    dynamic = settings.get("model_args", {}).get("dynamic_img_size") and "input_size" in settings
+    return pair(settings["input_size"][1:]) if dynamic else spec.img_size
+
+
 def preprocessing(config: dict[str, Any], channels: int, size: tuple[int, int]) -> Preprocessing:
     settings = _settings(config)
     squashes = option(settings, "crop_mode", "center", "squash") == "squash"
-    height, width = (int(side / settings.get("crop_pct", 0.875)) for side in size)
+    height, width = (int(side / (settings.get("crop_pct") or 0.875)) for side in size)
     mean, std = (per_channel(settings.get(key, zoo.IMAGENET[key]), channels) for key in ("mean", "std"))
     return Preprocessing(
         (height, width) if squashes or height != width else height,
@@ -65,7 +73,7 @@ def convert(config: dict[str, Any], tensors: Weights) -> ViT:
     given = dict(settings.get("model_args", {}))
     for key, supported in _ONLY_DEFAULT.items():
         option(given, key, *supported)
-    known = {*_SHARED, *_ONLY_DEFAULT, "num_classes", "init_values"}
+    known = {*_SHARED, *_ONLY_DEFAULT, "num_classes", "init_values", "dynamic_img_size"}
     if unknown := [key for key in given if key not in known and not _CHANGES_NO_ANSWER.fullmatch(key)]:
         raise ValueError(f"{unknown[0]}={given[unknown[0]]!r} in model_args is not implemented.")
 
@@ -77,9 +85,13 @@ def convert(config: dict[str, Any], tensors: Weights) -> ViT:
     classes = given.get("num_classes", settings.get("num_classes", 1000))
     spec = zoo.vit_spec(**arguments, class_num=classes, epsilon=1e-6)
     names = settings.get("label_names") or settings.get("labels")
-    labels = for_classes(to_names(names, "label_names"), classes) if names and classes else ()
+    labels = if_they_fit(to_names(names, "label_names"), classes, "label_names") if names and classes else ()
     spec = replace(spec, antialias_positions=True, layer_scale=bool(given.get("init_values")), labels=labels)
     if "in1k" in settings.get("tag", ""):
         spec = with_imagenet_labels(spec)
+    if settings.get("model_type") == "timm_wrapper":  # saved by transformers, whose pipeline then scores it
+        spec = replace(spec, postprocessing=transformers_models.postprocessing(config, classes) if classes else None)
+        if all(name.startswith("timm_model.") for name in tensors):
+            tensors = {name.removeprefix("timm_model."): array for name, array in tensors.items()}
     renamed = {re.sub(r"ls(\d)\.gamma", r"gamma_\1", name): array for name, array in tensors.items()}
     return ViT(spec, {name: array.T if array.ndim == 2 else array for name, array in renamed.items()})

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import zoo
-from ...labels import for_classes, to_names
+from ...labels import if_they_fit, to_names
 from ...notice import notify
 from ...processing import Postprocessing, pair
 from ...spec import Array, ViT, Weights
@@ -33,10 +33,13 @@ _RENAMES = {
 
 
 def _rename(tensors: Weights) -> dict[str, Array]:
-    renamed = {}
-    for name, array in tensors.items():
+    renamed, stored_as = {}, dict[str, str]()
+    for stored, array in tensors.items():
+        name = stored
         for pattern, replacement in _RENAMES.items():
             name = re.sub(pattern, replacement, name)
+        if stored_as.setdefault(name, stored) != stored:
+            raise ValueError(f"A plain ViT has no place for both {stored_as[name]} and {stored}.")
         renamed[name] = array.T if array.ndim == 2 else array
     for query in [name for name in renamed if re.search(r"\.attn\.q\.(weight|bias)$", name)]:
         parts = [renamed.pop(query.replace(".q.", f".{part}.")) for part in "qkv"]
@@ -46,13 +49,23 @@ def _rename(tensors: Weights) -> dict[str, Array]:
 
 def _without_pretraining_parts(tensors: dict[str, Array]) -> dict[str, Array]:
     """The token that stands for a masked patch, and the pooler, which transformers' own classifier drops."""
-    if "pooler.dense.weight" in tensors and "head.weight" not in tensors:
+    if "pooler.dense.weight" in tensors:
         notify("The features are the class token, last_hidden_state[:, 0]. ViTModel's pooler is not applied.")
     unused = ("embeddings.mask_token", "pooler.dense.weight", "pooler.dense.bias")
     return {name: array for name, array in tensors.items() if name not in unused}
 
 
-def _postprocessing(config: dict[str, Any], classes: int) -> Postprocessing:
+def _check_classifier(config: dict[str, Any]) -> None:
+    """A class of the user's own may pool in any way, which its tensors don't show."""
+    stock = "ViTForImageClassification"
+    if (name := (config.get("architectures") or [stock])[0]) != stock:
+        raise ValueError(
+            f"Only its own code can run a {name}. If it computes what {stock} does, "
+            "put that name under architectures in config.json."
+        )
+
+
+def postprocessing(config: dict[str, Any], classes: int) -> Postprocessing:
     """As the image-classification pipeline decides it."""
     problem = option(
         config, "problem_type", None, "single_label_classification", "multi_label_classification", "regression"
@@ -66,10 +79,13 @@ def convert(config: dict[str, Any], tensors: Weights) -> ViT:
     dino = option({"model_type": None} | config, "model_type", "vit", "dinov2") == "dinov2"
     option(config, "use_swiglu_ffn", False)
     option(config, "pruned_heads", {})
+    option(config, "auto_map", None, {})
     tensors = _without_pretraining_parts(_rename(tensors))
     if dino and "head.weight" in tensors:
         raise ValueError("Dinov2ForImageClassification is not implemented. Load its backbone.")
     classes = tensors["head.weight"].shape[-1] if "head.weight" in tensors else 0
+    if classes:
+        _check_classifier(config)
     spec = zoo.vit_spec(
         img_size=config.get("image_size", 224),
         patch_size=pair(config["patch_size"])[0],  # one that is not square shows in the weights' shape
@@ -89,7 +105,7 @@ def convert(config: dict[str, Any], tensors: Weights) -> ViT:
         activation=option(config, "hidden_act", "gelu", "quick_gelu"),
         layer_scale=dino,
         any_size="crop" if dino else None,
-        postprocessing=_postprocessing(config, classes) if classes else None,
-        labels=for_classes(to_names(names, "id2label"), classes) if names and classes else (),
+        postprocessing=postprocessing(config, classes) if classes else None,
+        labels=if_they_fit(to_names(names, "id2label"), classes, "id2label") if names and classes else (),
     )
     return ViT(spec, tensors)

@@ -46,7 +46,8 @@ def checked(section: Any, where: str = "arch") -> Mapping[str, Any]:
 def names_in(section: Any) -> set[str]:
     """Of every model and layer that a section lists, without Fused_."""
     if isinstance(section, Mapping):
-        return {str(section.get("name")).removeprefix("Fused_")} | names_in(list(section.values()))
+        own = {name.removeprefix("Fused_")} if isinstance(name := section.get("name"), str) else set()
+        return own | names_in(list(section.values()))
     return set().union(*map(names_in, section)) if isinstance(section, list) else set()
 
 
@@ -55,7 +56,10 @@ def choose(section: Any, prefix: str | None, member: str | None = None) -> Archi
     section = checked(section)
     first, _, rest = (prefix or "").partition(".")
     if section["name"] == "DistillationModel":
-        members = {key: part for model in section.get("models") or () for key, part in dict(model).items()}
+        models = section.get("models")
+        if not isinstance(models, list) or not all(isinstance(model, Mapping) for model in models):
+            raise ValueError(f"A DistillationModel's models must be a list of named sections, but are {models}.")
+        members = {key: part for model in models for key, part in model.items()}
         member = first or section.get("infer_model_name") or member or "Student"
         if member not in members:
             raise ValueError(f"The DistillationModel has no {member}. Pass one of {', '.join(members)} as prefix.")

@@ -18,7 +18,9 @@ from .config import Config, names_in_path
 
 _LANDMARK = "patch_embed.proj.weight"
 # PaddleClas saves a loss's own state with the model. Other training loops nest the optimiser's beside it.
-_TRAINING_STATE = ("loss_func.", "optimizer.", "lr_scheduler.", "scaler.")
+_TRAINING_STATE = re.compile(r"(loss_func|optimizer|lr_scheduler)\..*|scaler\.scale")
+# Prefixes that say how a state dict was filed. Any other is a layer of the user's own, with its own forward.
+_CONTAINERS = re.compile(r"((model|module|state_dict|_layers|\w*student\w*)\.)*", re.IGNORECASE)
 _STOCK_HEAD = re.compile(r"(head|head_dist|head\.fc_head)\.(weight|bias)")
 
 
@@ -57,7 +59,7 @@ def open_checkpoint(path: Path) -> tuple[dict[str, Array], list[str]]:
     found = [name.removesuffix(_LANDMARK) for name in tensors if name.endswith(_LANDMARK)]
     if not found and any("moment1" in name or "velocity" in name for name in tensors):
         raise ValueError(f"{path} is the optimiser's state. The weights are in the .pdparams file from training.")
-    return {name: array for name, array in tensors.items() if not name.startswith(_TRAINING_STATE)}, found
+    return {name: array for name, array in tensors.items() if not _TRAINING_STATE.fullmatch(name)}, found
 
 
 def _locate(path: Path, prefix: str | None, stated: Architecture | None) -> tuple[dict[str, Array], str]:
@@ -136,6 +138,9 @@ def _with_gears(spec: ViTSpec, section: Any, gears: dict[str, Array], config: Co
     Also returns whether that output is logits.
     """
     neck, head = section.get("Neck"), section.get("Head")
+    stop = checked(section.get("BackboneStopLayer") or {"name": "head"}, "BackboneStopLayer")["name"]
+    if stop not in ("head", "flatten"):  # the last layer, and one that a ViT does not have
+        raise ValueError(f"BackboneStopLayer {stop!r} is not implemented. Export the model, and pass that folder.")
     head_name = head and checked(head, "Head")["name"]
     classifies = bool(head) and head_name not in MARGIN_HEADS and not config.gives_features
     if config.output_key == "backbone":
@@ -165,19 +170,34 @@ def _take_followers(beside: dict[str, Array], at: str, names: dict[str, str]) ->
     }
 
 
+def _check_foundation_release(path: Path, tensors: Weights, given: dict[str, Any], whole_config: bool) -> None:
+    """Older releases of foundation_vit.py computed something else under the same names."""
+    if "head.fc_head.weight" in tensors and "proj" not in tensors and "output_dim" not in given:
+        raise ValueError(
+            f"{path} has a head and no proj, as PaddleClas saved them up to 2.5.1, whose heads read other tokens. "
+            "Export it with that release, and pass the exported folder."
+        )
+    if whole_config and "patch_embed.proj.bias" in tensors and "conv_bias" not in given:
+        raise ValueError(
+            f"{path} has patch_embed.proj.bias, which PaddleClas 2.6 would drop with this config. "
+            "If the model was trained with it, add conv_bias: True to its Arch section."
+        )
+
+
 def read(path: Path, config: Config | None, prefix: str | None, overrides: Overrides) -> ViT:
     stated = config.architecture(prefix) if config and config.section else None
-    if stated and ((config and config.section) or {}).get("use_ml_decoder"):
+    if config and config.has_ml_decoder:
         raise ValueError("Only Paddle can run an ML-Decoder head. Build the model in PaddleClas and fuse it.")
     everything, at = _locate(path, prefix, stated)
     tensors = under(everything, at)
     beside = {name: array for name, array in everything.items() if not name.startswith(at)}
     rec_model = stated and stated.rec_model
     is_backbone = f".{at}".endswith(".backbone.")
-    if is_backbone and not rec_model and as_prefix(prefix or "") != at:
+    wrapper = at.removeprefix(as_prefix(prefix or (stated.member if stated else "")))
+    if not rec_model and not _CONTAINERS.fullmatch(wrapper):
         raise ValueError(
             f"{path} holds a ViT under {at!r}, and only a config can say what follows it: a Tanh neck, for one, has "
-            f"no tensors. Pass the RecModel's config as arch, or for the ViT alone prefix={at!r}."
+            f"no tensors. For a RecModel, pass its config as arch. For the ViT alone, pass prefix={at!r}."
         )
     if rec_model and not is_backbone:
         raise ValueError(f"The config is for a RecModel, but {path} has no ViT under 'backbone.'.")
@@ -186,8 +206,8 @@ def read(path: Path, config: Config | None, prefix: str | None, overrides: Overr
         config, stated = replace(config, section=section) if config else Config(section), Architecture(section)
 
     name, given = zoo.find(stated.name), stated.arguments
-    if "Arch" in config.document and zoo.ZOO[name].family.make_spec is zoo.foundation_spec:
-        given = {"conv_bias": False} | given  # stock would drop such a bias, so using it gives other answers
+    if zoo.ZOO[name].family.make_spec is zoo.foundation_spec:
+        _check_foundation_release(path, tensors, given, whole_config="Arch" in config.document)
     try:
         spec, classifies = _spec_for(name, given, tensors), False
     except (ValueError, TypeError) as error:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ... import zoo
-from ...labels import Names, for_classes, read_labels, to_names
+from ...labels import Names, if_they_fit, read_labels, to_names
 from ...notice import notify
 from ...overrides import Overrides
 from ...processing import Postprocessing, Preprocessing, Processing
@@ -80,6 +80,9 @@ class Config:
     def _of_document(cls, document: Any, path: Path | None) -> "Config | None":
         if section := _at(document, "Arch"):
             return cls(architecture.checked(section, f"Arch in {path or 'the config'}"), document, path)
+        if before := _at(document, "RecPreProcess"):  # PP-ShiTu's deployment
+            after = document.get("RecPostProcess") or {"NormalizeFeatures": None}
+            return cls(None, {"PreProcess": before, "PostProcess": after}, path)
         if not _at(document, "PreProcess"):
             return None
         name = _at(document, "Global", "model_name")
@@ -91,23 +94,28 @@ class Config:
         marked = (path for path in paths if re.search(rb"Arch|PreProcess", path.read_bytes().replace(b"\0", b"")))
         return filter(None, (cls._of_document(config_files.load(path), path) for path in marked))
 
+    def _is_for(self, named: set[str]) -> bool:
+        """Whether it may be for a ViT with these names. An inference.yml need not name its model."""
+        own = architecture.names_in(self.section or {"name": _at(self.document, "Global", "model_name")})
+        return not own or (named <= own and bool(own & zoo.ZOO.keys()))
+
     @classmethod
     def for_checkpoint(cls, path: Path, given: "Config | None") -> "Config | None":
         """A config that was given; or else one that lies with the file, unless it is for a model of another name."""
         if given and given.document:
             return given
         named = architecture.names_in(given.section) if given else set(names_in_path(path.stem))
-        for found in cls._found(config_files.beside_checkpoint(path)):
-            if found.section is None or named <= architecture.names_in(found.section):
-                return found._with_section_of(given)
-        return given
+        found = (config for config in cls._found(config_files.beside_checkpoint(path)) if config._is_for(named))
+        return next((config._with_section_of(given) for config in found), given)
 
     @classmethod
     def for_graph(cls, path: Path, given: "Config | None") -> "Config | None":
+        """An inference.yml is part of its export, whatever model it names."""
         if given and given.document:
             return given
-        found = list(cls._found(config_files.beside_graph(path)))
-        if not found:
+        named = architecture.names_in(given and given.section)
+        beside = cls._found(config_files.beside_graph(path))
+        if not (found := [config for config in beside if config.is_for_inference or config._is_for(named)]):
             return given
         # An export leaves DecodeImage out of inference.yml, and with it the order of the channels.
         stated = [transform for config in found for transform in config._transforms or ()]
@@ -164,7 +172,8 @@ class Config:
     @property
     def _multilabel(self) -> bool:
         metrics = _at(self.document, "Metric", "Eval") or [{}]
-        return bool(_at(self.document, "Global", "use_multilabel")) or "ATTRMetric" in str(metrics)
+        stated = _at(self.document, "Global", "use_multilabel") or _at(self.section, "use_multilabel")
+        return bool(stated) or "ATTRMetric" in str(metrics)
 
     @property
     def gives_features(self) -> bool:
@@ -175,12 +184,12 @@ class Config:
 
     @property
     def gives_scores(self) -> bool:
-        if self.gives_features:
-            return False
-        if self.document:
-            return self._postprocessor[0] is not None or self._multilabel
-        chosen = self.architecture(None)
-        return not chosen.rec_model and zoo.spec_of(chosen.name, **chosen.arguments).classifies
+        """Whether it says that the model's answer is scores."""
+        return not self.gives_features and (self._postprocessor[0] is not None or self._multilabel)
+
+    @property
+    def has_ml_decoder(self) -> bool:
+        return bool(_at(self.section, "use_ml_decoder"))
 
     @property
     def output_key(self) -> str | None:
@@ -191,6 +200,15 @@ class Config:
         transforms = self._transforms
         return overrides.own_preprocessing(lambda: read_transforms(transforms), self.origin) if transforms else None
 
+    def preprocessing_for(
+        self, size: tuple[int, int], overrides: Overrides, prefix: str | None = None
+    ) -> Preprocessing | None:
+        """Its own; or for a bare name or section, the stock one at the model's size."""
+        if self.document:
+            return self.preprocessing(overrides)
+        chosen = self.architecture(prefix)
+        return None if chosen.rec_model else zoo.preprocessing_of(chosen.name, size)
+
     def describe(self, vit: ViT, overrides: Overrides, prefix: str | None = None) -> ViT:
         """The model with this config's preprocessing, postprocessing and labels."""
         if self.gives_features:
@@ -198,16 +216,20 @@ class Config:
         elif self._postprocessor[0] == "ScoreOutput":
             vit = as_classifier(vit)
         spec = vit.spec
-        if not self.document:
-            chosen = self.architecture(prefix)
-            stock = None if chosen.rec_model else zoo.preprocessing_of(chosen.name, spec.img_size)
-            return vit._replace(spec=replace(spec, preprocessing=stock))
-        replaced = isinstance(overrides.postprocessing, Postprocessing)
-        processing = Processing(
-            self.preprocessing(overrides),
-            None if replaced else self._postprocessing(spec.logits) or spec.postprocessing,
-            self._labels(spec.logits) or spec.labels if spec.logits and overrides.labels is None else (),
-        )
+        try:
+            after = self._postprocessing(spec.logits) or spec.postprocessing
+        except ValueError:
+            if not (overrides.states_activation or overrides.tensors_only):
+                raise
+            after = Postprocessing("none")
+        labels: tuple[str, ...] = ()
+        try:
+            if spec.logits and overrides.labels is None:
+                labels = self._labels(spec.logits)
+        except ValueError:
+            if not overrides.tensors_only:
+                raise
+        processing = Processing(self.preprocessing_for(spec.img_size, overrides, prefix), after, labels or spec.labels)
         return vit._replace(spec=spec.with_processing(processing))
 
     def _postprocessing(self, class_num: int) -> Postprocessing | None:
@@ -218,16 +240,20 @@ class Config:
                 normalize=retrieval and _at(self.document, "Global", "feature_normalize") is not False
             )
         if name is None:
-            return Postprocessing("sigmoid") if self._multilabel else None
+            raw = _at(self.section, "infer_add_softmax") is False
+            return Postprocessing("sigmoid" if self._multilabel else "none") if self._multilabel or raw else None
+        if name == "ThreshOutput" and class_num > 2:
+            name += f" for {class_num} classes"
         if name not in _ACTIVATIONS:
             raise ValueError(
                 f"The PostProcess {name} in {self.origin} is not implemented. These are: {', '.join(_ACTIVATIONS)}. "
                 "For the scores that it would be given, pass postprocessing."
             )
         activation: Any = "sigmoid" if self._multilabel else _ACTIVATIONS[name]
-        threshold: Any = options.get("threshold", 0.5) if "Thresh" in name else None
+        threshold: Any = options.get("threshold", 0.5) if name == "MultiLabelThreshOutput" else None
         if name == "ThreshOutput":  # the second of two classes if it reaches the threshold, or else the first
-            threshold = (1 - float(threshold), threshold)
+            second = float(options.get("threshold", 0))
+            threshold = (1 - second, second)
         elif isinstance(threshold, Mapping):  # PaddleX's form
             by_class = {str(key): value for key, value in threshold.items()}
             threshold = [by_class.get(str(index), by_class.get("default")) for index in range(class_num)]
@@ -239,17 +265,13 @@ class Config:
     def _labels(self, class_num: int) -> tuple[str, ...]:
         name, options = self._postprocessor
         names: Names | None = None
-        if name == "ThreshOutput":
+        if name == "ThreshOutput" and class_num == 2:
             names = (str(options.get("label_0", 0)), str(options.get("label_1", 1)))
         elif options.get("label_list"):
             names = to_names(options["label_list"], f"label_list in {self.origin}")
         elif options.get("class_id_map_file"):
             names = self._label_file(str(options["class_id_map_file"]), options.get("delimiter"))
-        try:
-            return () if names is None else for_classes(names, class_num)
-        except ValueError as error:  # a config is often copied with ImageNet's list left in it
-            notify(f"The labels in {self.origin} are not used. {error}")
-            return ()
+        return () if names is None else if_they_fit(names, class_num, self.origin)
 
     def _label_file(self, name: str, delimiter: str | None) -> Names | None:
         """The path is from where PaddleClas ran, which is here or above the config. PaddleX keeps a copy."""

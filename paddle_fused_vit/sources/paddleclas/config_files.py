@@ -22,7 +22,8 @@ class _Loader(yaml.SafeLoader):
         for key, value in node.value:
             if key.value in _LABEL_KEYS and not value.tag.endswith(":null"):
                 for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    item.tag = "tag:yaml.org,2002:str"
+                    if isinstance(item, yaml.ScalarNode):
+                        item.tag = "tag:yaml.org,2002:str"
         return super().construct_mapping(node, deep)
 
 
@@ -55,6 +56,7 @@ def beside_checkpoint(path: Path) -> Iterator[Path]:
 
 def beside_graph(path: Path) -> Iterator[Path]:
     folder = path.absolute().parent
-    from_training = folder.name in ("inference", "inference_ema")
+    checkpoint = folder.parent / f"{folder.parent.name}.pdparams"
+    from_training = folder.name in ("inference", "inference_ema") and checkpoint.is_file()
     places = [folder / INFERENCE, folder / TRAINING, *[folder.parent.parent / TRAINING] * from_training]
     return filter(Path.is_file, places)

@@ -53,12 +53,16 @@ def _fixed_start(name: str, spec: ViTSpec, arguments: Mapping[str, Any]) -> Arra
 def read(path: Path, spec: ViTSpec, name: str, arguments: Mapping[str, Any]) -> tuple[dict[str, Array], list[str]]:
     """The weights that are known, and the names of those that the model uses and that were never trained."""
     everything, found = open_checkpoint(path)
-    at = choose_prefix(found, None, path)
+    # CAE's factories name the entries of a file that may hold the model.
+    entries = [key for key in arguments.get("model_key", "").split("|") if under(everything, f"{key}.")]
+    at = choose_prefix(found, entries[0] if entries else None, path)
     shapes = spec.weight_shapes()
     tensors = under(everything, at)
     # The aesthetic model's scorer lies beside its ViT.
     wrapper = under(everything, as_prefix(at.rstrip(".").rpartition(".")[0]))
-    tensors |= {key: wrapper[key] for step in spec.neck for key in step.weight_shapes() if key in wrapper}
+    scorer = {key: wrapper[key] for step in spec.neck for key in step.weight_shapes() if key in wrapper}
+    tensors |= scorer
+    outside = [key for key in everything if not key.startswith(at) and not key.endswith(tuple(scorer))]
     if spec.qkv_bias == "qv":
         tensors = _from_cae_pretraining(spec, tensors, bool(arguments.get("use_abs_pos_emb")))
     fitting = {key: array for key, array in tensors.items() if array.shape == shapes.get(key)}
@@ -77,6 +81,6 @@ def read(path: Path, spec: ViTSpec, name: str, arguments: Mapping[str, Any]) -> 
             for key in fresh
         ]
         notify(f"{name} starts these weights fresh, as PaddleClas does. In {path}, {summary(reasons)}.")
-    if extra := [key for key in tensors if key not in shapes and not key.endswith(INDEX_SUFFIX)]:
-        notify(f"{name} has no place for these tensors of {path}, as in PaddleClas: {summary(extra)}.")
+    if extra := outside + [key for key in tensors if key not in shapes and not key.endswith(INDEX_SUFFIX)]:
+        notify(f"{name} has no place for these tensors of {path}: {summary(extra)}.")
     return take(spec, fitting, path) | starts, fresh

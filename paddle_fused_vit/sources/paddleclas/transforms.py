@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import zoo
-from ...processing import Preprocessing, pair
+from ...processing import Preprocessing, pair, per_channel
 from ..options import option
 
 # Each transform's place in the order, and the keys that it may have.
@@ -88,8 +88,8 @@ def read_transforms(transforms: Sequence[Any]) -> Preprocessing:
     return Preprocessing(
         size,
         _height_and_width(found["CropImage"].get("size")) if "CropImage" in found else pair(size),
-        tuple(mean),
-        tuple(std),
+        per_channel(mean, 3),
+        per_channel(std, 3),
         _FILTERS[backend][resize.get("interpolation")],
         antialias=backend == "pil",
         channel_order="bgr" if _is_bgr(found.get("DecodeImage", {})) else "rgb",

@@ -4,9 +4,10 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from .... import zoo
 from ....overrides import Overrides
 from ....processing import Postprocessing
-from ....spec import ViT
+from ....spec import ViT, ViTSpec
 from ...outputs import as_classifier
 from .. import pdparams
 from ..config import Config
@@ -37,7 +38,11 @@ def find(path: Path) -> Path | None:
         return _graph_of(path.with_suffix(""))
     if not path.is_dir():
         return None if pdparams.exists(path) else _graph_of(path)
-    if Path(f"{path}{pdparams.SUFFIX}").is_file() or pdparams.in_folder(path):
+    if Path(f"{path}{pdparams.SUFFIX}").is_file():
+        return None
+    if checkpoints := pdparams.in_folder(path):
+        if exports := sorted(path.glob(f"[!.]*{PARAMETERS}")):
+            raise ValueError(f"{path} holds a checkpoint and an export. Name {checkpoints[0]} or {exports[0]}.")
         return None
     for folder in (path, path / "inference"):
         stems = sorted(file.with_suffix("") for file in folder.glob(f"[!.]*{PARAMETERS}"))
@@ -46,6 +51,21 @@ def find(path: Path) -> Path | None:
         if stems:
             return _graph_of(stems[0])
     return next(filter(None, (find(path / f"inference{suffix}") for suffix in GRAPHS)), None)  # raises if one is alone
+
+
+def _linear_layers(spec: ViTSpec) -> list[bool]:
+    """Whether each one after the blocks has a bias."""
+    return [step.bias for step in spec.steps if step.op == "linear"] + [False] * spec.project
+
+
+def _gives_logits(spec: ViTSpec, config: Config, path: Path) -> bool:
+    """A bare name speaks only for a graph that has that model's own head."""
+    if config.document or (chosen := config.architecture(None)).rec_model:
+        return config.gives_scores
+    named = zoo.spec_of(chosen.name, **chosen.arguments)
+    if len(_linear_layers(spec)) > len(_linear_layers(named)):
+        raise ValueError(f"{path} has layers that {chosen.name} lacks, such as a neck. Pass its config as arch.")
+    return named.classifies and _linear_layers(spec) == _linear_layers(named)
 
 
 def read(path: Path, given: Config | None, img_size: tuple[int, int] | None, overrides: Overrides) -> ViT:
@@ -59,8 +79,12 @@ def read(path: Path, given: Config | None, img_size: tuple[int, int] | None, ove
     if activation and config and config.gives_features:
         raise ValueError(f"{config.origin} is for features, but {path} ends in a {activation}.")
     # Without an activation, the graph does not show whether its last layer gives logits or features.
-    asked = isinstance(overrides.postprocessing, Postprocessing) and not overrides.postprocessing.normalize
-    if activation or asked or overrides.labels or (config and config.gives_scores):
+    if (
+        activation
+        or overrides.states_activation
+        or overrides.labels
+        or (config and _gives_logits(vit.spec, config, path))
+    ):
         vit = as_classifier(vit)
     if config:
         vit = config.describe(vit, overrides)

@@ -17,7 +17,7 @@ from paddle.base import core
 from ....spec import Array
 from ...tensors import widen_bfloat16
 
-FUSED = "fused_vit_encoder"
+FUSED, ACTIVATIONS = "fused_vit_encoder", ("softmax", "sigmoid")
 # They move values and change none. Whether they move them as a ViT does shows when the run is compared.
 _LAYOUT = frozenset("reshape transpose flatten squeeze unsqueeze cast assign share_data dropout combine".split())
 _COMPUTING = frozenset(
@@ -182,14 +182,16 @@ def _trace(computing: list[Any], from_images: set[Any], parameters: dict[str, Ar
         return parameters[source.attrs()["parameter_name"]] if _kind(source) == "parameter" else value
 
     ops: list[Op] = []
+    last_activation = next((op for op in reversed(computing) if _kind(op) in ACTIVATIONS), None)
     for source in computing:
         op = _describe(source)
         op.operands = [operand(value) for value in source.operands_source()]
-        if op.kind == "layer_norm":  # each block starts with one
+        # A block starts with a norm and ends with an add, and its softmax shows the number of heads.
+        first_softmax = op.kind == "softmax" and all(earlier.kind != "softmax" for earlier in ops)
+        after_layout_ops = op.kind == FUSED and _kind(source.operand_source(0).get_defining_op()) not in _ENDS
+        if op.kind == "layer_norm" or source is last_activation or after_layout_ops:
             op.input = source.operand_source(0)
-        elif (op.kind == "add" and op.joins_two) or (
-            op.kind == "softmax" and all(earlier.kind != "softmax" for earlier in ops)
-        ):  # and ends with one
+        if first_softmax or (op.kind == "add" and op.joins_two):
             op.output = source.result(0)
         ops.append(op)
     return ops

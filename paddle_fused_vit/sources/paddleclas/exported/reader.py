@@ -16,7 +16,7 @@ from .. import probe
 from . import graph
 from .cursor import Cursor
 from .encoder import read_fused_encoder, read_stock_encoder
-from .graph import FUSED, Op
+from .graph import ACTIVATIONS, FUSED, Op
 from .head import read_head
 
 _HALF_TOLERANCE = 2e-2
@@ -27,11 +27,13 @@ def read_graph(path: Path, size: tuple[int, int] | None) -> tuple[ViT, Any]:
     run = graph.run(path, size)
     if not run.ops:
         raise ValueError(f"{path} holds no plain ViT.")
-    activation = run.ops.pop().kind if len(run.ops) > 1 and run.ops[-1].kind in ("softmax", "sigmoid") else None
+    activation = run.ops.pop() if len(run.ops) > 1 and run.ops[-1].kind in ACTIVATIONS else None
     ops, first = Cursor(path, run.ops), run.ops[0]
     starts: list[Op] = []
     streams: list[Array] = []
     if first.kind == FUSED:
+        if first.input is not None and probe.difference(run.images, first.input, _HALF_TOLERANCE):
+            ops.refuse("the images are rearranged before it")
         spec = read_fused_encoder(ops, run.images)
     else:
         spec, starts, streams = read_stock_encoder(ops, run.images)
@@ -53,9 +55,17 @@ def read_graph(path: Path, size: tuple[int, int] | None) -> tuple[ViT, Any]:
     if spec.final_norm and not encoder.final_norm:
         tokens = reference.final_norm(spec, weights, tokens)
     try:
-        ours = reference.scores(reference.output(spec, weights, tokens), activation or "none")
-    except ValueError:  # the widths of its layers don't follow on
-        ours = np.empty(0)
-    if problem := probe.difference(ours, run.output, _HALF_TOLERANCE if run.half else probe.TOLERANCE):
-        ops.refuse(f"from there to the output, {problem}", head_start)
-    return ViT(spec, weights), activation
+        ours = reference.output(spec, weights, tokens)
+    except ValueError:
+        ops.refuse("from there to the output, the widths of the layers don't follow on", head_start)
+    # The logits too, since a saturated softmax hides them.
+    logits: Any = activation.input if activation else run.output
+    if ours.shape != logits.shape:
+        ops.refuse(f"its output is reshaped from {list(ours.shape)} to {list(logits.shape)}")
+    for mine, theirs in (
+        (ours, logits),
+        (reference.scores(ours, activation.kind if activation else "none"), run.output),
+    ):
+        if problem := probe.difference(mine, theirs, _HALF_TOLERANCE if run.half else probe.TOLERANCE):
+            ops.refuse(f"from there to the output, {problem}", head_start)
+    return ViT(spec, weights), activation and activation.kind
