@@ -248,9 +248,10 @@ def test_nothing_is_unpickled(tmp_path, monkeypatch):
         ("inference.pdiparams", lambda data: data[:-50], "inference.pdiparams is cut short"),
         ("inference.pdiparams", lambda data: b"", "inference.pdiparams is cut short"),
         ("inference.pdiparams", lambda data: b"version https://git-lfs", "inference.pdiparams is cut short"),
+        ("inference.pdiparams", lambda data: data[:4] + b"\xbe" + data[5:], "tensor 0 has a wrong header"),
         ("inference.pdiparams", lambda data: (FIXTURES / "format1/auto.pdiparams").read_bytes(), "does not belong"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_files_that_are_missing_or_cut_short(folder, file, change, message):
     (folder / file).write_bytes(change((folder / file).read_bytes())) if change else (folder / file).unlink()

@@ -16,6 +16,7 @@ from paddle.base import core
 
 from ....spec import Array
 from ...tensors import widen_bfloat16
+from . import pdiparams
 
 FUSED, ACTIVATIONS = "fused_vit_encoder", ("softmax", "sigmoid")
 # They move values and change none. Whether they move them as a ViT does shows when the run is compared.
@@ -125,16 +126,12 @@ def _read_program(path: Path) -> tuple[Any, list[str]]:
 
 
 def _read_parameters(path: Path, program: Any, names: list[str], scope: Any) -> dict[str, Array]:
-    tensors = [scope.var(name).get_tensor() for name in names]
-    for tensor in tensors:
-        tensor.set(np.zeros(1, np.float32), paddle.CPUPlace())  # Paddle loads to where a tensor already is
-    core.load_combine_func(str(path), names, tensors, False, paddle.CPUPlace())
-    last = np.asarray(tensors[-1]).tobytes()  # Paddle does not notice a file that ends within its last tensor
-    with path.open("rb") as file:
-        file.seek(-len(last), os.SEEK_END)
-        if file.read() != last:
-            raise ValueError(f"{names[-1]} is not whole")
-    arrays = {name: widen_bfloat16(np.asarray(tensor)) for name, tensor in zip(names, tensors, strict=True)}
+    """Also lends them to the scope, for the run."""
+    if len(stored := pdiparams.read(path)) != len(names):
+        raise ValueError(f"it has {len(stored)} tensors, not {len(names)}")
+    for name, array in zip(names, stored, strict=True):
+        scope.var(name).get_tensor().set(array, paddle.CPUPlace(), zero_copy=True)
+    arrays = dict(zip(names, map(widen_bfloat16, stored), strict=True))
     for op in program.global_block().ops:
         name = op.attrs().get("parameter_name")
         if _kind(op) == "parameter" and list(arrays[name].shape) != op.result(0).shape:
