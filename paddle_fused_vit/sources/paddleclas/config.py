@@ -12,37 +12,22 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ... import zoo
-from ...labels import Names, if_they_fit, read_labels, to_names
-from ...notice import notify
 from ...overrides import Overrides
 from ...processing import Postprocessing, Preprocessing, Processing
 from ...spec import ViT
-from ..imagenet import imagenet_labels
 from ..outputs import as_classifier, as_features
 from . import architecture, config_files
 from .architecture import Architecture
+from .config_files import at, origin_of
+from .postprocessor import Postprocessor
 from .transforms import read_transforms
 
 # A PaddleClas model name, a config's Arch section, or the path of a config.
 Arch: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
-_ACTIVATIONS: dict[str, Any] = {
-    "Topk": "softmax",
-    "ThreshOutput": "softmax",
-    "MultiLabelThreshOutput": "sigmoid",
-    "ScoreOutput": "none",
-}
-_IMAGENET_LIST = "ppcls/utils/imagenet1k_label_list.txt"
-
 
 def names_in_path(text: str) -> list[str]:
     return [name for name in zoo.ZOO if re.search(rf"(?<![A-Za-z]){name}(?!\d)", text)]
-
-
-def _at(node: Any, *keys: str) -> Any:
-    for key in keys:
-        node = node.get(key) if isinstance(node, Mapping) else None
-    return node
 
 
 @dataclass(frozen=True)
@@ -69,7 +54,7 @@ class Config:
         document = config_files.load(path)
         if config := cls._of_document(document, path):
             return config
-        if (name := _at(document, "Global", "model")) in tuple(zoo.ZOO):  # what PaddleX's main.py takes
+        if (name := at(document, "Global", "model")) in tuple(zoo.ZOO):  # what PaddleX's main.py takes
             return cls.of_name(name)
         raise ValueError(
             f"{path} has no Arch or PreProcess section. Pass the config that PaddleClas trained with, "
@@ -78,14 +63,14 @@ class Config:
 
     @classmethod
     def _of_document(cls, document: Any, path: Path | None) -> "Config | None":
-        if section := _at(document, "Arch"):
-            return cls(architecture.checked(section, f"Arch in {path or 'the config'}"), document, path)
-        if before := _at(document, "RecPreProcess"):  # PP-ShiTu's deployment
+        if section := at(document, "Arch"):
+            return cls(architecture.checked(section, f"Arch in {origin_of(path)}"), document, path)
+        if before := at(document, "RecPreProcess"):  # PP-ShiTu's deployment
             after = document.get("RecPostProcess") or {"NormalizeFeatures": None}
             return cls(None, {"PreProcess": before, "PostProcess": after}, path)
-        if not _at(document, "PreProcess"):
+        if not at(document, "PreProcess"):
             return None
-        name = _at(document, "Global", "model_name")
+        name = at(document, "Global", "model_name")
         return cls({"name": name} if name in tuple(zoo.ZOO) else None, document, path)
 
     @classmethod
@@ -96,7 +81,7 @@ class Config:
 
     def _is_for(self, named: set[str]) -> bool:
         """Whether it may be for a ViT with these names. An inference.yml need not name its model."""
-        own = architecture.names_in(self.section or {"name": _at(self.document, "Global", "model_name")})
+        own = architecture.names_in(self.section or {"name": at(self.document, "Global", "model_name")})
         return not own or (named <= own and bool(own & zoo.ZOO.keys()))
 
     @classmethod
@@ -119,7 +104,7 @@ class Config:
             return given
         # An export leaves DecodeImage out of inference.yml, and with it the order of the channels.
         stated = [transform for config in found for transform in config._transforms or ()]
-        decode = [transform for transform in stated if _at(transform, "DecodeImage")][:1]
+        decode = [transform for transform in stated if at(transform, "DecodeImage")][:1]
         if decode and decode[0] not in (own := found[0]._transforms or []) and found[0].is_for_inference:
             return replace(found[0], document={**found[0].document, "PreProcess": {"transform_ops": decode + own}})
         return found[0]
@@ -133,7 +118,7 @@ class Config:
 
     @property
     def origin(self) -> str:
-        return str(self.path or "the config")
+        return origin_of(self.path)
 
     @property
     def is_for_inference(self) -> bool:
@@ -142,7 +127,7 @@ class Config:
     def architecture(self, prefix: str | None) -> Architecture:
         if self.section is None:
             raise ValueError(f"{self.origin} names no plain ViT of PaddleClas. Pass the training config as arch.")
-        return architecture.choose(self.section, prefix, self._postprocessor[1].get("model_name"))
+        return architecture.choose(self.section, prefix, self._postprocessor.options.get("model_name"))
 
     @property
     def _transforms(self) -> list[Any] | None:
@@ -152,48 +137,37 @@ class Config:
             ("DataLoader", "Eval", "dataset", "transform_ops"),
             ("DataLoader", "Eval", "Query", "dataset", "transform_ops"),
         ]
-        return next(filter(None, (_at(self.document, *place) for place in places)), None)
+        return next(filter(None, (at(self.document, *place) for place in places)), None)
 
     @property
-    def _postprocessor(self) -> tuple[str | None, dict[str, Any]]:
-        """Its class's name and its options."""
-        listed, options = self.document.get("PostProcess"), _at(self.document, "Infer", "PostProcess")
-        if not (listed or options):
-            return None, {}
-        if isinstance(listed, Mapping) and listed:
-            name = listed.get("main_indicator") or next(iter(listed))
-            options = listed.get(str(name)) or {}
-        else:
-            name = _at(options, "name")
-        if not isinstance(name, str) or not isinstance(options, dict):
-            raise ValueError(f"The PostProcess in {self.origin} needs a name and options, but is {listed or options}.")
-        return options.get("func", "Topk") if name == "DistillationPostProcess" else name, options
+    def _postprocessor(self) -> Postprocessor:
+        return Postprocessor.of(self.document, self.path)
 
     @property
     def _multilabel(self) -> bool:
-        metrics = _at(self.document, "Metric", "Eval") or [{}]
-        stated = _at(self.document, "Global", "use_multilabel") or _at(self.section, "use_multilabel")
+        metrics = at(self.document, "Metric", "Eval") or [{}]
+        stated = at(self.document, "Global", "use_multilabel") or at(self.section, "use_multilabel")
         return bool(stated) or "ATTRMetric" in str(metrics)
 
     @property
     def gives_features(self) -> bool:
         """Whether the model's answer is a vector, whatever head it was trained with."""
-        name = self._postprocessor[0]
-        retrieval = name is None and _at(self.document, "Global", "eval_mode") == "retrieval"
+        name = self._postprocessor.name
+        retrieval = not name and at(self.document, "Global", "eval_mode") == "retrieval"
         return retrieval or name == "NormalizeFeatures" or self.output_key in ("features", "neck", "backbone")
 
     @property
     def gives_scores(self) -> bool:
         """Whether it says that the model's answer is scores."""
-        return not self.gives_features and (self._postprocessor[0] is not None or self._multilabel)
+        return not self.gives_features and (bool(self._postprocessor.name) or self._multilabel)
 
     @property
     def has_ml_decoder(self) -> bool:
-        return bool(_at(self.section, "use_ml_decoder"))
+        return bool(at(self.section, "use_ml_decoder"))
 
     @property
     def output_key(self) -> str | None:
-        return _at(self.section, "infer_output_key") or self._postprocessor[1].get("key")
+        return at(self.section, "infer_output_key") or self._postprocessor.options.get("key")
 
     def preprocessing(self, overrides: Overrides) -> Preprocessing | None:
         """What its own transforms state."""
@@ -213,7 +187,7 @@ class Config:
         """The model with this config's preprocessing, postprocessing and labels."""
         if self.gives_features:
             vit = as_features(vit)
-        elif self._postprocessor[0] == "ScoreOutput":
+        elif self._postprocessor.name == "ScoreOutput":
             vit = as_classifier(vit)
         spec = vit.spec
         try:
@@ -225,7 +199,7 @@ class Config:
         labels: tuple[str, ...] = ()
         try:
             if spec.logits and overrides.labels is None:
-                labels = self._labels(spec.logits)
+                labels = self._postprocessor.labels(spec.logits)
         except ValueError:
             if not overrides.tensors_only:
                 raise
@@ -233,55 +207,12 @@ class Config:
         return vit._replace(spec=spec.with_processing(processing))
 
     def _postprocessing(self, class_num: int) -> Postprocessing | None:
-        name, options = self._postprocessor
+        name = self._postprocessor.name
         if self.gives_features:
-            retrieval = name == "NormalizeFeatures" or _at(self.document, "Global", "eval_mode") == "retrieval"
-            return Postprocessing(
-                normalize=retrieval and _at(self.document, "Global", "feature_normalize") is not False
-            )
-        if name is None:
-            raw = _at(self.section, "infer_add_softmax") is False
-            return Postprocessing("sigmoid" if self._multilabel else "none") if self._multilabel or raw else None
-        if name == "ThreshOutput" and class_num > 2:
-            name += f" for {class_num} classes"
-        if name not in _ACTIVATIONS:
-            raise ValueError(
-                f"The PostProcess {name} in {self.origin} is not implemented. These are: {', '.join(_ACTIVATIONS)}. "
-                "For the scores that it would be given, pass postprocessing."
-            )
-        activation: Any = "sigmoid" if self._multilabel else _ACTIVATIONS[name]
-        threshold: Any = options.get("threshold", 0.5) if name == "MultiLabelThreshOutput" else None
-        if name == "ThreshOutput":  # the second of two classes if it reaches the threshold, or else the first
-            second = float(options.get("threshold", 0))
-            threshold = (1 - second, second)
-        elif isinstance(threshold, Mapping):  # PaddleX's form
-            by_class = {str(key): value for key, value in threshold.items()}
-            threshold = [by_class.get(str(index), by_class.get("default")) for index in range(class_num)]
-        try:
-            return Postprocessing(activation, threshold, options.get("topk", 1) if name == "Topk" else None)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"The PostProcess in {self.origin} is wrong: {error}") from error
-
-    def _labels(self, class_num: int) -> tuple[str, ...]:
-        name, options = self._postprocessor
-        names: Names | None = None
-        if name == "ThreshOutput" and class_num == 2:
-            names = (str(options.get("label_0", 0)), str(options.get("label_1", 1)))
-        elif options.get("label_list"):
-            names = to_names(options["label_list"], f"label_list in {self.origin}")
-        elif options.get("class_id_map_file"):
-            names = self._label_file(str(options["class_id_map_file"]), options.get("delimiter"))
-        return () if names is None else if_they_fit(names, class_num, self.origin)
-
-    def _label_file(self, name: str, delimiter: str | None) -> Names | None:
-        """The path is from where PaddleClas ran, which is here or above the config. PaddleX keeps a copy."""
-        folders = [Path(), *(self.path.absolute().parents if self.path else ())]
-        copies = (
-            [self.path.with_name("label_dict.txt")] if self.path and self.path.name == config_files.TRAINING else []
-        )
-        if found := next(filter(os.path.isfile, copies + [folder / name for folder in folders]), None):
-            return read_labels(found, delimiter)
-        if name.endswith(_IMAGENET_LIST):
-            return imagenet_labels()
-        notify(f"{self.origin} names the label file {name}, which is not here. Pass it as labels.")
-        return None
+            retrieval = name == "NormalizeFeatures" or at(self.document, "Global", "eval_mode") == "retrieval"
+            return Postprocessing(normalize=retrieval and at(self.document, "Global", "feature_normalize") is not False)
+        if name:
+            return self._postprocessor.postprocessing(class_num, self._multilabel)
+        if self._multilabel:
+            return Postprocessing("sigmoid")
+        return Postprocessing("none") if at(self.section, "infer_add_softmax") is False else None

@@ -1,7 +1,7 @@
 """Reads PaddleClas's and PaddleX's YAML files, and finds those that PaddleX leaves with weights."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ import yaml
 
 from ...text import read_text
 
-SUFFIXES = (".yaml", ".yml")
 TRAINING, INFERENCE = "config.yaml", "inference.yml"
 _LABEL_KEYS = ("label_list", "label_0", "label_1")
 
@@ -44,6 +43,18 @@ def load(path: Path) -> Any:
         return _with_literals(yaml.load(read_text(path), _Loader))
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{path} is not plain YAML: {' '.join(str(error).split())}") from error
+
+
+def at(node: Any, *keys: str) -> Any:
+    """The value under these nested keys, or None."""
+    for key in keys:
+        node = node.get(key) if isinstance(node, Mapping) else None
+    return node
+
+
+def origin_of(path: Path | None) -> str:
+    """For messages. A config that was given as a dict has no path."""
+    return str(path or "the config")
 
 
 def beside_checkpoint(path: Path) -> Iterator[Path]:
