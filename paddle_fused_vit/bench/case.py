@@ -12,7 +12,6 @@ from ..dataset import Sample, read_samples
 from ..images import find_images, prepare
 from ..overrides import Overrides
 from ..random_weights import random_weights
-from ..resample import at_picture_size
 from ..spec import Array, ViT
 
 DEFAULT_MODEL = "ViT_base_patch16_224"
@@ -46,10 +45,7 @@ class Case:
             return ViT(spec, random_weights(spec))
         # For hub weights, a name only picks the stock model to run beside them.
         arch = None if self._name and sources.is_hub(self.weights) else self.model
-        overrides = Overrides(tensors_only=not self.images)
-        spec, weights = at_picture_size(sources.read(self.weights, arch, overrides=overrides))
-        processing = overrides.apply(spec.processing, spec.input_shape, spec.logits)
-        return ViT(spec.with_processing(processing), weights)
+        return sources.read_for_pictures(self.weights, arch, None, None, Overrides(tensors_only=not self.images))
 
     @staticmethod
     def options(name: str) -> dict[str, Any]:

@@ -86,21 +86,20 @@ def _check_on_pictures(case: Case, vit: ViT, running: list[tuple[Result, Worker]
         if result.engine != STOCK.name:
             batches = (paths[start : start + case.batch] for start in range(0, len(paths), case.batch))
             answers[result.engine] = np.concatenate([worker.on_pictures(batch) for batch in batches])
+    checked = [(result, answers[result.engine]) for result, _ in running if result.engine in answers]
     expected, spec = answers["fused fp32"], vit.spec
-    for result, _ in running:
-        if (actual := answers.get(result.engine)) is None:
-            continue
+    for result, actual in checked:
         result.error = reference.relative_error(actual, expected)
-        if spec.classifies and spec.postprocessing:
-            judge = Judge(spec.postprocessing)
-            ours, baseline = (
-                judge.answers(reference.scores(logits, spec.postprocessing.activation)) for logits in (actual, expected)
-            )
-            result.top1_agreement = judge.agreement(ours, baseline)
-            if samples := case.samples():
-                result.accuracy = judge.accuracy(
-                    ours, true_classes(samples, spec.labels, spec.logits, judge.multi_label)
-                )
+    if not (spec.classifies and spec.postprocessing):
+        return
+    judge, activation, samples = Judge(spec.postprocessing), spec.postprocessing.activation, case.samples()
+    baseline = judge.answers(reference.scores(expected, activation))
+    truth = true_classes(samples, spec.labels, spec.logits, judge.multi_label)
+    for result, actual in checked:
+        ours = judge.answers(reference.scores(actual, activation))
+        result.top1_agreement = judge.agreement(ours, baseline)
+        if samples:
+            result.accuracy = judge.accuracy(ours, truth)
 
 
 def measure(case: Case, vit: ViT, engines: Sequence[Engine], rounds: int, step: Callable[[str], None]) -> list[Result]:

@@ -14,7 +14,6 @@ import onnx
 from .. import reference, sources
 from ..overrides import LabelsArgument, Overrides, PostprocessingArgument, PreprocessingArgument
 from ..processing import Postprocessing
-from ..resample import at_picture_size
 from ..spec import Array, ViT, checksum
 from . import options
 from .graph import GRAPHS, INPUT
@@ -46,9 +45,8 @@ def export_onnx(
     path, outputs = Path(path).expanduser(), (outputs,) if isinstance(outputs, str) else tuple(outputs)
     _check_options(path, precision, batch_size, outputs, target)
     overrides = Overrides.of(labels, preprocessing, postprocessing)
-    spec, weights = at_picture_size(sources.read(source, arch, img_size, prefix, overrides))
-    processing = overrides.apply(spec.processing, spec.input_shape, spec.logits)
-    vit = ViT(spec.with_processing(processing), weights)
+    vit = sources.read_for_pictures(source, arch, img_size, prefix, overrides)
+    processing = vit.spec.processing
     if not allow_untrained:
         _refuse_untrained(vit)
     if not vit.spec.classifies and outputs == options.DEFAULT_OUTPUTS:

@@ -9,14 +9,14 @@ from typing import Any
 from .. import zoo
 from ..overrides import NO_OVERRIDES, Overrides
 from ..processing import pair
-from ..resample import resized
+from ..resample import at_picture_size, resized
 from ..spec import ViT
 from .hub import download, folder
 from .imagenet import with_imagenet_labels
 from .paddleclas import checkpoint, exported, pdparams, published
 from .paddleclas.config import Arch, Config
 
-__all__ = ["Arch", "is_hub", "is_name", "read"]
+__all__ = ["Arch", "is_hub", "is_name", "read", "read_for_pictures"]
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(@(?P<revision>[\w./-]+))?", re.ASCII)
 _MODEL_FILE = re.compile(r"\.(pd\w+|json|ya?ml|safetensors|onnx)$")
@@ -47,6 +47,14 @@ def read(
             f"A model is a Paddle layer, a path, a model name or a hub id, but got {type(source).__name__}."
         )
     return vit if size is None else resized(vit, size)
+
+
+def read_for_pictures(
+    source: Any, arch: Arch, img_size: int | tuple[int, int] | None, prefix: str | None, overrides: Overrides
+) -> ViT:
+    """At the size that its pictures get, and with the overrides applied."""
+    spec, weights = at_picture_size(read(source, arch, img_size, prefix, overrides))
+    return ViT(spec.with_processing(overrides.apply(spec.processing, spec.input_shape, spec.logits)), weights)
 
 
 def is_name(source: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,6 @@ def read(path: Path, origin: str, img_size: tuple[int, int] | None, overrides: O
         raise ValueError(f"{origin} does not fit its {CONFIG}: {summary(problems)}.")
     shapes = spec.weight_shapes()
     refuse_unused((name for name in weights if name not in shapes), origin, "Only its own library can run it.")
-    spec = spec.with_processing(spec.processing._replace(preprocessing=preprocessing))
+    spec = replace(spec, preprocessing=preprocessing)
     vit = ViT(spec, take(spec, weights, origin))
     return resized(vit, img_size) if img_size else vit

@@ -32,6 +32,11 @@ def as_prefix(name: str) -> str:
     return f"{name.rstrip('.')}." if name else ""
 
 
+def parent_prefix(prefix: str) -> str:
+    """Of the layer that holds this one."""
+    return as_prefix(prefix.rstrip(".").rpartition(".")[0])
+
+
 def choose_prefix(found: Iterable[str], wanted: str | None, origin: object) -> str:
     """One of the places that hold a ViT, each empty or ending in a dot."""
     found = choices = list(found)
@@ -162,7 +167,7 @@ def _with_gears(spec: ViTSpec, section: Any, gears: dict[str, Array], config: Co
 
 def _take_followers(beside: dict[str, Array], at: str, names: dict[str, str]) -> dict[str, Array]:
     """Moves out of `beside` the layers that follow the ViT in its wrapper. `names` maps theirs to ours."""
-    owner = as_prefix(at.rstrip(".").rpartition(".")[0])
+    owner = parent_prefix(at)
     return {
         ours + key: beside.pop(owner + theirs + key)
         for theirs, ours in names.items()

@@ -12,7 +12,7 @@ from ...notice import notify
 from ...resample import resized_positions
 from ...spec import BIAS_TABLE, INDEX_SUFFIX, Array, ViTSpec
 from ..tensors import summary, take
-from .checkpoint import as_prefix, choose_prefix, open_checkpoint, under
+from .checkpoint import choose_prefix, open_checkpoint, parent_prefix, under
 
 
 def _from_cae_pretraining(spec: ViTSpec, tensors: dict[str, Array], learned_positions: bool) -> dict[str, Array]:
@@ -59,7 +59,7 @@ def read(path: Path, spec: ViTSpec, name: str, arguments: Mapping[str, Any]) -> 
     shapes = spec.weight_shapes()
     tensors = under(everything, at)
     # The aesthetic model's scorer lies beside its ViT.
-    wrapper = under(everything, as_prefix(at.rstrip(".").rpartition(".")[0]))
+    wrapper = under(everything, parent_prefix(at))
     scorer = {key: wrapper[key] for step in spec.neck for key in step.weight_shapes() if key in wrapper}
     tensors |= scorer
     outside = [key for key in everything if not key.startswith(at) and not key.endswith(tuple(scorer))]

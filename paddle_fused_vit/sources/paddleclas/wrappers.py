@@ -10,7 +10,7 @@ from ..outputs import as_classifier, as_features
 from ..tensors import take
 from . import layer, probe
 from .architecture import MARGIN_HEADS, check_head_reads_neck
-from .checkpoint import as_prefix, choose_prefix, is_teacher
+from .checkpoint import as_prefix, choose_prefix, is_teacher, parent_prefix
 from .config import Config
 from .parts import has_hooks, refuse, steps_of
 
@@ -93,7 +93,7 @@ def read(model: Any, config: Config | None, prefix: str | None, overrides: Overr
     at = _locate(model, config, prefix)
     vit = _child(model, at)
     spec, tensors = _vit_spec(vit, at), dict(vit.state_dict())
-    owner_at = as_prefix(at.rstrip(".").rpartition(".")[0])
+    owner_at = parent_prefix(at)
     owner = _child(model, owner_at)
     wrapper = type(owner).__name__ if at and as_prefix(prefix or "") != at else ""
     aesthetic = wrapper in ("Aesthetic_Score_Predictor", "FusedAestheticPredictor")

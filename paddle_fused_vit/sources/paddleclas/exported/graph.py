@@ -18,7 +18,7 @@ from ....spec import Array
 from ...tensors import widen_bfloat16
 from . import pdiparams
 
-FUSED, ACTIVATIONS = "fused_vit_encoder", ("softmax", "sigmoid")
+FUSED, SCORE_OPS = "fused_vit_encoder", ("softmax", "sigmoid")
 # They move values and change none. Whether they move them as a ViT does shows when the run is compared.
 _LAYOUT = frozenset("reshape transpose flatten squeeze unsqueeze cast assign share_data dropout combine".split())
 _COMPUTING = frozenset(
@@ -179,7 +179,7 @@ def _trace(computing: list[Any], from_images: set[Any], parameters: dict[str, Ar
         return parameters[source.attrs()["parameter_name"]] if _kind(source) == "parameter" else value
 
     ops: list[Op] = []
-    last_activation = next((op for op in reversed(computing) if _kind(op) in ACTIVATIONS), None)
+    last_activation = next((op for op in reversed(computing) if _kind(op) in SCORE_OPS), None)
     for source in computing:
         op = _describe(source)
         op.operands = [operand(value) for value in source.operands_source()]

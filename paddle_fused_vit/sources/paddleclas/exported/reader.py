@@ -16,7 +16,7 @@ from .. import probe
 from . import graph
 from .cursor import Cursor
 from .encoder import read_fused_encoder, read_stock_encoder
-from .graph import ACTIVATIONS, FUSED, Op
+from .graph import FUSED, SCORE_OPS, Op
 from .head import read_head
 
 _HALF_TOLERANCE = 2e-2
@@ -27,7 +27,7 @@ def read_graph(path: Path, size: tuple[int, int] | None) -> tuple[ViT, Any]:
     run = graph.run(path, size)
     if not run.ops:
         raise ValueError(f"{path} holds no plain ViT.")
-    activation = run.ops.pop() if len(run.ops) > 1 and run.ops[-1].kind in ACTIVATIONS else None
+    activation = run.ops.pop() if len(run.ops) > 1 and run.ops[-1].kind in SCORE_OPS else None
     ops, first = Cursor(path, run.ops), run.ops[0]
     starts: list[Op] = []
     streams: list[Array] = []
