@@ -5,6 +5,9 @@ include(cmake/core.cmake)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
+# The caller's stack may have only 64 KiB. Large buffers belong in thread_scratch.
+target_compile_options(fused_vit_options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wframe-larger-than=20480>)
+
 # Portable comes first: of an inline function that several tiers share, the linker keeps that copy.
 add_library(fused_vit_core SHARED ${FUSED_VIT_SOURCES} csrc/cpu/processor.cc)
 target_link_libraries(fused_vit_core PRIVATE fused_vit_options)

@@ -17,11 +17,14 @@ target_compile_options(fused_vit_options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wa
 target_link_libraries(fused_vit_options INTERFACE Threads::Threads)
 
 set(FUSED_VIT_SOURCES
+    core/balance.cc
+    core/checksum.cc
     core/description.cc
     core/encoder.cc
     core/fused_vit.cc
     core/model.cc
     core/quantize.cc
+    core/self_check.cc
     core/single_stage.cc
     core/tensor.cc
     core/weights.cc
@@ -35,16 +38,19 @@ set(FUSED_VIT_CUDA_SOURCES
     attention.cu
     attention_fma.cu
     backend.cc
+    checksum.cu
     elementwise.cu
     gemm.cu
     layer_norm.cu
     library.cc
     linear.cc
-    self_check.cc
     stages.cc)
 list(TRANSFORM FUSED_VIT_CUDA_SOURCES PREPEND ${FUSED_VIT_CSRC}/cuda/)
-set_source_files_properties(${FUSED_VIT_CSRC}/core/quantize.cc PROPERTIES COMPILE_OPTIONS
-                                                                       "-O3;-fno-trapping-math")
+# These rely on the compiler to vectorise them. The checksum reads any tensor as 32-bit words.
+set_source_files_properties(
+  ${FUSED_VIT_CSRC}/core/balance.cc ${FUSED_VIT_CSRC}/core/checksum.cc
+  ${FUSED_VIT_CSRC}/core/quantize.cc
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-strict-aliasing")
 
 # Compiles the kernels for one instruction set into `target`.
 function(add_tier target name)

@@ -53,7 +53,7 @@ class CpuBackend(_FusedBackend):
         encoder_names = vit.spec.encoder_shapes()
         head = {name: np.array(array, order="C") for name, array in vit.weights.items() if name not in encoder_names}
         self._head = {name: array.view(_Unthreaded) if array.ndim == 2 else array for name, array in head.items()}
-        self.description = "cpu, {} on {}".format(*core.choices(precision)[0])
+        self.description = "cpu, {} on {}".format(*core.choose(precision))
         self.batch_size = max(4, threads or core.num_threads())
 
     def _run(self, images: Array, through_head: bool) -> Array:

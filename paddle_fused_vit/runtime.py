@@ -37,7 +37,7 @@ def info() -> dict[str, Any]:
         return (
             facts | dict.fromkeys(("isa", "auto", "kernel", "threads")) | {"cuda": False, "no_cuda_because": str(error)}
         )
-    (precision, kernel), cuda = core.choices("auto")[0], core.cuda_version()
+    (precision, kernel), cuda = core.choose("auto"), core.cuda_version()
     return facts | {
         "isa": core.isa(),
         "auto": precision,

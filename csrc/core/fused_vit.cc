@@ -18,10 +18,6 @@ struct fv_model {
   int device;
 };
 
-struct fv_watch {
-  std::unique_ptr<cuda::Watch> watch;
-};
-
 namespace {
 
 thread_local std::string last_error;
@@ -101,15 +97,31 @@ fv_status fv_model_run(const fv_model* model, const fv_call* call, float* output
 fv_status fv_choose(const char* precision, fv_dtype weights, int device, int rank,
                     fv_choice* choice) {
   return guarded([&] {
-    std::vector<fv_choice> choices;
+    *choice = {};
     if (device == FV_CPU) {
-      for (const cpu::Choice& c : cpu::rank_kernels(parse_precision(precision), weights))
-        choices.push_back({name_of(c.precision), c.kernels->name()});
+      const auto choices = cpu::rank_kernels(parse_precision(precision), weights, rank + 1);
+      if (static_cast<size_t>(rank) < choices.size())
+        *choice = {choices[rank].format(), choices[rank].kernels->name()};
     } else {
-      for (const cuda::Choice& c : cuda::rank_kernels(parse_precision(precision), weights, device))
-        choices.push_back({name_of(c.precision), c.kernel});
+      const auto choices = cuda::rank_kernels(parse_precision(precision), weights, device);
+      if (static_cast<size_t>(rank) < choices.size())
+        *choice = {name_of(choices[rank].precision), choices[rank].kernel};
     }
-    *choice = static_cast<size_t>(rank) < choices.size() ? choices[rank] : fv_choice{};
+  });
+}
+
+fv_status fv_balance(const char* names, fv_tensor* tensors, int count, int heads) {
+  return guarded([&] {
+    const NamedWeights weights(names, tensors, count, 0);
+    Balance balance;
+    if (weights.has("attn.qkv.weight"))
+      balance = balance_attention(weights, "", weights.size("attn.qkv.weight", 2, 0), heads);
+    if (weights.has("mlp.fc1.weight"))
+      balance.merge(balance_ffn(weights, "", weights.size("mlp.fc1.weight", 2, 0)));
+    for (const auto& [name, factors] : balance) {
+      const fv_tensor& weight = weights.peek(name, shape_of(weights.peek(name)), FV_FLOAT32);
+      factors.apply(weight, static_cast<float*>(const_cast<void*>(weight.data)));
+    }
   });
 }
 
@@ -151,20 +163,25 @@ fv_status fv_require_cuda(int major) {
   });
 }
 
-fv_status fv_watch_create(const uint32_t* const* addresses, int count, fv_place place,
-                          fv_watch** watch) {
-  return guarded(
-      [&] { *watch = new fv_watch{cuda::make_watch({addresses, addresses + count}, place)}; });
+fv_status fv_checksum(const fv_tensor* tensors, int count, uint64_t* sums, fv_place place) {
+  return guarded([&] {
+    std::vector<Bytes> spans;
+    for (const fv_tensor* tensor = tensors; tensor != tensors + count; ++tensor) {
+      spans.push_back({static_cast<const char*>(tensor->data),
+                       element_count(*tensor) * element_bytes(tensor->dtype)});
+    }
+    place.device == FV_CPU ? checksum(spans, sums) : cuda::checksum(spans, sums, place);
+  });
 }
 
-void fv_watch_destroy(fv_watch* watch) { delete watch; }
-
-fv_status fv_watch_check(const fv_watch* watch, float* output, int64_t count, void* stream) {
-  return guarded([&] { watch->watch->check(output, count, stream); });
+fv_status fv_spoil_if_changed(const uint64_t* sums, int count, uint64_t total, float* output,
+                              int64_t output_count, fv_place place) {
+  return guarded([&] { cuda::spoil_if_changed(sums, count, total, output, output_count, place); });
 }
 
-int fv_watch_captured(const fv_watch* watch) { return watch->watch->captured(); }
-int fv_watch_tripped(const fv_watch* watch) { return watch->watch->tripped(); }
+fv_status fv_is_capturing(fv_place place, int* capturing) {
+  return guarded([&] { *capturing = place.device != FV_CPU && cuda::is_capturing(place); });
+}
 
 int fv_num_threads(void) { return cpu::num_threads(); }
 

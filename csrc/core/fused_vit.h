@@ -69,14 +69,19 @@ FV_API fv_status fv_model_run(const fv_model* model, const fv_call* call, float*
                               void* workspace, size_t workspace_bytes);
 
 typedef struct {
-  const char* precision;  // never "auto"
+  const char* precision;  // the number format that really runs: never "auto", and maybe "int16"
   const char* kernel;
 } fv_choice;
 
 // What fv_model_create can run for weights of this type, best first. `kernel` is null past the
-// last.
+// last. CPU kernels that fail their self-check are left out, and named once on stderr.
 FV_API fv_status fv_choose(const char* precision, fv_dtype weights, int device, int rank,
                            fv_choice* choice);
+
+// Rescales one block's channels in place, as fv_model_create does before it packs them; see
+// core/balance.h. The weights are float32 in host memory. `names` are joined by commas, and start
+// at "norm1", "attn" and so on. Either half of the block may be absent.
+FV_API fv_status fv_balance(const char* names, fv_tensor* weights, int count, int heads);
 
 // A weight of [inputs, outputs] in host memory, as a quantised precision stores it. Sets the dtype
 // and shape of `codes` and `scales`, and fills them if their data is not null.
@@ -92,15 +97,15 @@ FV_API const char* fv_cuda_absence(void);
 // Fails, with the way to rebuild, unless the core was built with this major version of CUDA.
 FV_API fv_status fv_require_cuda(int major);
 
-// Notices that some words of a GPU's memory have changed, without waiting for it. fv_watch_check
-// queues a comparison; if that fails, `output` becomes NaN and fv_watch_tripped becomes true.
-typedef struct fv_watch fv_watch;
-FV_API fv_status fv_watch_create(const uint32_t* const* addresses, int count, fv_place place,
-                                 fv_watch** watch);
-FV_API void fv_watch_destroy(fv_watch* watch);
-FV_API fv_status fv_watch_check(const fv_watch* watch, float* output, int64_t count, void* stream);
-FV_API int fv_watch_tripped(const fv_watch* watch);
-FV_API int fv_watch_captured(const fv_watch* watch);  // whether a CUDA graph holds a check
+// Writes a checksum of all the bytes of each tensor to `sums`, which is at `place` too. A GPU only
+// queues this.
+FV_API fv_status fv_checksum(const fv_tensor* tensors, int count, uint64_t* sums, fv_place place);
+
+// A CUDA graph is replayed without the host, so it must check its weights by itself. This queues a
+// kernel that fills `output` with NaN, unless the `count` sums add up to `total`.
+FV_API fv_status fv_spoil_if_changed(const uint64_t* sums, int count, uint64_t total, float* output,
+                                     int64_t output_count, fv_place place);
+FV_API fv_status fv_is_capturing(fv_place place, int* capturing);
 
 FV_API int fv_num_threads(void);
 FV_API fv_status fv_set_num_threads(int threads);

@@ -8,13 +8,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/anywhere.h"
 #include "core/fused_vit.h"
-
-#if defined(__CUDACC__)
-#define FUSED_VIT_ANYWHERE __host__ __device__
-#else
-#define FUSED_VIT_ANYWHERE
-#endif
 
 namespace fused_vit {
 

@@ -59,9 +59,9 @@ void NamedWeights::check_all_taken() const {
   if (!tensors_.empty()) refuse("The weight ", tensors_.begin()->first, " has no place in a ViT.");
 }
 
-fv_tensor NamedWeights::take(const std::string& name, const Shape& shape,
-                             std::optional<fv_dtype> dtype) {
-  const fv_tensor tensor = peek(name);
+const fv_tensor& NamedWeights::peek(const std::string& name, const Shape& shape,
+                                    std::optional<fv_dtype> dtype) const {
+  const fv_tensor& tensor = peek(name);
   if (shape_of(tensor) != shape) {
     refuse(name, " must have shape ", to_string(shape), ", but has ", to_string(shape_of(tensor)),
            ".");
@@ -70,8 +70,24 @@ fv_tensor NamedWeights::take(const std::string& name, const Shape& shape,
     refuse(name, " must be ", dtype ? name_of(*dtype) : "float32, float16 or bfloat16", ", but is ",
            name_of(tensor.dtype), ".");
   }
+  return tensor;
+}
+
+fv_tensor NamedWeights::take(const std::string& name, const Shape& shape,
+                             std::optional<fv_dtype> dtype) {
+  const fv_tensor tensor = peek(name, shape, dtype);
   tensors_.erase(name);
   return tensor;
+}
+
+void NamedWeights::apply(const Balance& balance) {
+  balanced_.clear();
+  for (const auto& [name, factors] : balance) {
+    fv_tensor& tensor = tensors_.at(name);
+    float* values = balanced_.emplace_back(new float[element_count(tensor)]).get();
+    factors.apply(tensor, values);
+    tensor = make_tensor(values, FV_FLOAT32, shape_of(tensor));
+  }
 }
 
 std::vector<float> NamedWeights::take_vector(const std::string& name, int size, float if_absent) {
@@ -156,8 +172,7 @@ std::vector<float> NamedWeights::take_score_bias(const std::string& layer, int h
   return bias;
 }
 
-AttentionWeights NamedWeights::take_attention(const std::string& block, int dim, int heads,
-                                              float scale, float epsilon, bool residual) {
+void check_heads(int dim, int heads) {
   if (heads < 1 || dim % heads != 0) {
     refuse("num_heads must divide the width ", dim, ", but is ", heads, ".");
   }
@@ -165,6 +180,11 @@ AttentionWeights NamedWeights::take_attention(const std::string& block, int dim,
     refuse("Heads can have up to ", kMaxHeadSize, " channels, but ", heads, " in a width of ", dim,
            " have ", dim / heads, " each.");
   }
+}
+
+AttentionWeights NamedWeights::take_attention(const std::string& block, int dim, int heads,
+                                              float scale, float epsilon, bool residual) {
+  apply(balance_attention(*this, block, dim, heads));
   AttentionWeights attention{take_norm(block + "norm1", dim, epsilon),
                              take_linear(block + "attn.qkv", {dim, 3 * dim}),
                              take_linear(block + "attn.proj", {dim, dim}, block + "gamma_1"),
@@ -190,6 +210,7 @@ AttentionWeights NamedWeights::take_attention(const std::string& block, int dim,
 
 FfnWeights NamedWeights::take_ffn(const std::string& block, int dim, Activation activation,
                                   float epsilon, bool residual) {
+  apply(balance_ffn(*this, block, dim));
   const int hidden = size(block + "mlp.fc1.weight", 2, 1);
   return {take_norm(block + "norm2", dim, epsilon), take_linear(block + "mlp.fc1", {dim, hidden}),
           take_linear(block + "mlp.fc2", {hidden, dim}, block + "gamma_2"), activation, residual};

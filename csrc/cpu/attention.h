@@ -70,9 +70,10 @@ class Attention {
   // The left operand of either product.
   template <int MaxDepth>
   struct Rows {
-    explicit Rows(int depth) : matrix(memory, depth) {}
+    using Memory = Element[Left<Engine>::elements(kQueries, MaxDepth)];
 
-    alignas(kCacheLine) Element memory[Left<Engine>::elements(kQueries, MaxDepth)];
+    Rows(Memory& memory, int depth) : matrix(memory, depth) {}
+
     Left<Engine> matrix;
     RowTerms terms[kQueries];
   };
@@ -94,12 +95,19 @@ class Attention {
     float fade[round_up(kQueries, kLanes)];  // for what earlier chunks gave
   };
 
+  struct Buffers {
+    alignas(kCacheLine) float scores[kQueries][kKeys];
+    alignas(kCacheLine) float sums[kQueries][kMaxHeadSize];
+    alignas(kCacheLine) float mixed[kQueries][kMaxHeadSize];
+    alignas(kCacheLine) typename Rows<kMaxHeadSize>::Memory queries;
+    alignas(kCacheLine) typename Rows<kKeys>::Memory weights;
+  };
+
   void attend(int first_query, const Output& out) const {
     const int rows = std::min(kQueries, in_.queries - first_query), head_size = in_.head_size;
     const int first_row = static_cast<int>(image_) * in_.queries + first_query;
-    alignas(kCacheLine) float scores[kQueries][kKeys];
-    alignas(kCacheLine) float sums[kQueries][kMaxHeadSize], mixed[kQueries][kMaxHeadSize];
-    Rows<kMaxHeadSize> queries(head_size);
+    auto& [scores, sums, mixed, query_memory, weight_memory] = on_thread_scratch<Buffers>();
+    Rows<kMaxHeadSize> queries(query_memory, head_size);
     Softmax softmax;
     for (int i = 0; i < rows; i += kLanes)
       write_queries(first_row, i, std::min(kLanes, rows - i), sums, queries);
@@ -108,7 +116,7 @@ class Attention {
     for (int key = 0; key < in_.keys; key += kKeys) {
       const int count = packed_.count(key);
       const ScaledRight<Engine> keys = packed_.keys(key), values = packed_.values(key);
-      Rows<kKeys> weights(count);
+      Rows<kKeys> weights(weight_memory, count);
       multiply(queries.matrix, rows, keys.matrix, count, scores[0], kKeys);
       for (int first = 0; first < rows; first += kLanes) {
         const int some = std::min(kLanes, rows - first);

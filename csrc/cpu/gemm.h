@@ -137,8 +137,11 @@ class Gemm {
   static void multiply_in_slices(const Gemm gemm, const Block block, const Epilogue epilogue) {
     constexpr int kSliceBytes = 16 << 10, kDepth = Panels<Engine>::kBlockDepth;
     constexpr int kSliceBlocks = kSliceBytes / (kDepth * kCols * sizeof(Element));
-    alignas(kCacheLine) float all_sums[kMaxPanels * kMaxBlockTiles * kRows * kCols];
-    alignas(kCacheLine) Element widened[Engine::kWidensWeights ? kSliceBytes / sizeof(Element) : 1];
+    struct Buffers {
+      alignas(kCacheLine) float sums[kMaxPanels * kMaxBlockTiles * kRows * kCols];
+      alignas(kCacheLine) Element widened[kSliceBytes / sizeof(Element)];
+    };
+    auto& [all_sums, widened] = on_thread_scratch<Buffers>();
     [[maybe_unused]] const typename Engine::Session session;
     const int blocks = gemm.weights_.blocks,
               slice = ceil_div(blocks, ceil_div(blocks, kSliceBlocks));

@@ -65,6 +65,8 @@ struct AttentionInput {
 class Kernels {
  public:
   virtual const char* name() const = 0;
+  // The number format, where it can stand in for the precision that was asked for. Otherwise null.
+  virtual const char* own_format() const = 0;
 
   virtual size_t operand_bytes(int rows, int depth) const = 0;
   virtual size_t packed_bytes(int inputs, int outputs) const = 0;
@@ -89,6 +91,7 @@ class Kernels {
                          int threads) const = 0;
 
   // Runs the inner loop on operands in the L1 cache, and returns the FLOP that it stands for.
+  // Only for the body of a job, which has a thread_scratch.
   virtual double multiply_in_cache() const = 0;
 
  protected:

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <fstream>
+#include <memory>
 #include <mutex>
 #include <thread>
 
@@ -41,6 +42,12 @@ class FlushSubnormals {
 void relax() {}
 struct [[maybe_unused]] FlushSubnormals {};
 #endif
+
+// Allocated before a job starts, since its bodies must not throw.
+struct alignas(128) Scratch {
+  char bytes[kThreadScratchBytes];
+};
+thread_local std::unique_ptr<Scratch> scratch;
 
 // Yields now and then, for when there are more threads than cores.
 template <class Condition>
@@ -87,7 +94,7 @@ class Pool {
   void run(int threads, int pieces, int longest_run, Task task, const void* context) {
     std::lock_guard<std::mutex> one_job_at_a_time(caller_mutex_);
     for (; workers_ + 1 < threads; ++workers_) {
-      std::thread([this, thread = workers_ + 1] { serve(thread); }).detach();
+      std::thread(&Pool::serve, this, workers_ + 1, std::unique_ptr<Scratch>(new Scratch)).detach();
     }
     longest_run_ = longest_run;
     task_ = task;
@@ -115,7 +122,8 @@ class Pool {
     }
   }
 
-  void serve(int thread) {
+  void serve(int thread, std::unique_ptr<Scratch> own_scratch) {
+    scratch = std::move(own_scratch);
     pthread_setname_np(pthread_self(), "fused_vit");
     for (uint64_t seen = 0;;) {
       const auto wanted = [&] { return jobs_ != seen && thread < threads_; };
@@ -200,7 +208,10 @@ void set_num_threads(int threads) {
   chosen_threads = threads;
 }
 
+void* thread_scratch() { return scratch.get(); }
+
 void run_pieces(int threads, int pieces, int longest_run, Task task, const void* context) {
+  if (!scratch) scratch.reset(new Scratch);
   if (threads > 1 && pieces > 1) {
     pool->run(std::min(threads, kMaxThreads), pieces, longest_run, task, context);
     return;

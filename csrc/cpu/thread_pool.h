@@ -2,6 +2,9 @@
 // sets OMP_NUM_THREADS=1.
 #pragma once
 
+#include <cstddef>
+#include <new>
+
 namespace fused_vit::cpu {
 
 // Defaults to the cores that the process may use, by its affinity and its cgroup's quota.
@@ -26,6 +29,16 @@ void parallel_runs(int threads, int pieces, int longest_run, const Body& body) {
 template <class Body>
 void parallel_for(int threads, int pieces, const Body& body) {
   parallel_runs(threads, pieces, 1, [&](int piece, int, int thread) { body(piece, thread); });
+}
+
+constexpr size_t kThreadScratchBytes = 192 << 10;
+void* thread_scratch();
+
+// For a body's large buffers, one set at a time: the caller's stack may have only 64 KiB.
+template <class Buffers>
+Buffers& on_thread_scratch() {
+  static_assert(sizeof(Buffers) <= kThreadScratchBytes);
+  return *new (thread_scratch()) Buffers;
 }
 
 }  // namespace fused_vit::cpu

@@ -26,6 +26,11 @@ class EngineKernels final : public Kernels {
 
   const char* name() const override { return name_; }
 
+  const char* own_format() const override {
+    if (Engine::kWidensWeights) return Engine::kWeightBits == 8 ? "weight_only_int8" : nullptr;
+    return Engine::kInteger && Engine::kWeightBits == 0 ? "int16" : nullptr;
+  }
+
   size_t operand_bytes(int rows, int depth) const override {
     return RowWriter<Engine>::bytes(rows, depth);
   }
@@ -81,9 +86,12 @@ class EngineKernels final : public Kernels {
     using Element = typename Engine::Element;
     constexpr int kRows = Engine::kTileRows, kCols = Engine::kTileCols;
     constexpr int kDepth = 512 / sizeof(Element) / Engine::kPlanes, kRepeats = 1000;
-    alignas(kCacheLine) Element left_memory[Left<Engine>::elements(kRows, kDepth)];
-    alignas(kCacheLine) char right[Right<Engine>::bytes(kDepth, kCols)];
-    alignas(kCacheLine) float sums[kRows][kCols];
+    struct Buffers {
+      alignas(kCacheLine) Element left[Left<Engine>::elements(kRows, kDepth)];
+      alignas(kCacheLine) char right[Right<Engine>::bytes(kDepth, kCols)];
+      alignas(kCacheLine) float sums[kRows][kCols];
+    };
+    auto& [left_memory, right, sums] = on_thread_scratch<Buffers>();
     // Ordinary numbers in every type; zeros would let the core run at a higher clock.
     std::memset(left_memory, 0x3d, sizeof left_memory);
     std::memset(right, 0x3e, sizeof right);

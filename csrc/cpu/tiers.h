@@ -18,10 +18,15 @@ Isa best_isa();
 struct Choice {
   Precision precision;  // never kAuto
   const Kernels* kernels;
+
+  // The number format that really runs.
+  const char* format() const {
+    return kernels->own_format() ? kernels->own_format() : name_of(precision);
+  }
 };
 
-// All that can run here, best first.
-std::vector<Choice> rank_kernels(Precision precision, fv_dtype weights);
+// The first `most` that run here and pass their self-check, best first.
+std::vector<Choice> rank_kernels(Precision precision, fv_dtype weights, size_t most);
 
 // The best, or the one that is named.
 Choice choose_kernels(Precision precision, fv_dtype weights, const std::string& name);

@@ -19,7 +19,9 @@ std::unique_ptr<Backend> make_backend(Precision, fv_dtype, int, const std::strin
   refuse_absent();
 }
 std::vector<char> download(const fv_tensor&, fv_place) { refuse_absent(); }
-std::unique_ptr<Watch> make_watch(const std::vector<const uint32_t*>&, fv_place) {
+bool is_capturing(fv_place) { refuse_absent(); }
+void checksum(const std::vector<Bytes>&, uint64_t*, fv_place) { refuse_absent(); }
+void spoil_if_changed(const uint64_t*, int, uint64_t, float*, int64_t, fv_place) {
   refuse_absent();
 }
 

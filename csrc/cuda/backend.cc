@@ -1,11 +1,12 @@
 #include "cuda/backend.h"
 
 #include <algorithm>
-#include <atomic>
+#include <cmath>
 #include <set>
 
+#include "core/self_check.h"
 #include "core/tensor.h"
-#include "cuda/self_check.h"
+#include "cpu/backend.h"
 #include "cuda/stages.h"
 
 namespace fused_vit::cuda {
@@ -21,41 +22,29 @@ int capability_of(int device) {
   return 10 * major + minor;
 }
 
-class SampleWatch : public Watch {
- public:
-  SampleWatch(const std::vector<const uint32_t*>& addresses, fv_place place)
-      : device_(place.device),
-        addresses_(upload(addresses)),
-        words_(allocate<uint32_t>(addresses.size())),
-        count_(static_cast<int>(addresses.size())) {
-    // Pinned memory has one address for the host and the device.
-    void* flag;
-    cuda::check(cudaHostAlloc(&flag, sizeof(int), cudaHostAllocMapped));
-    tripped_.reset(static_cast<int*>(flag));
-    *tripped_ = 0;
-    const cudaStream_t stream = static_cast<cudaStream_t>(place.stream);
-    run_watch({addresses_.get(), words_.get(), count_, nullptr, nullptr, 0}, stream);
-    cuda::check(cudaStreamSynchronize(stream));
+void check_against_cpu(std::unique_ptr<Backend> backend, int device, const Choice& choice) {
+  const OnDevice on_device(device);
+  const Precision precision = choice.precision;
+  const std::vector<float> expected = self_check::run_on_host(*self_check::build(
+      cpu::make_backend(cpu::choose_kernels(precision, FV_FLOAT32, "")), precision));
+
+  const auto model = self_check::build(std::move(backend), precision);
+  fv_call call = self_check::call();
+  std::vector<float> actual(expected.size(), NAN);
+  const auto pixels = upload(read_floats(call.input)), output = upload(actual);
+  call.input.data = pixels.get();
+  const size_t bytes = model->plan(call).workspace_bytes;
+  const auto workspace = allocate<char>(bytes);
+  model->run(call, output.get(), workspace.get(), bytes);
+  copy(actual.data(), output.get(), actual.size() * sizeof(float));
+
+  if (const auto error = self_check::mismatch(actual, expected, precision)) {
+    throw std::runtime_error(join("The ", choice.kernel, " kernels failed their self-check in ",
+                                  name_of(precision), " on GPU ", device,
+                                  ": they differ from the CPU by ", *error,
+                                  ". Use another precision or the CPU, and please report this."));
   }
-
-  void check(float* output, int64_t count, void* stream) const override {
-    const OnDevice on_device(device_);
-    if (is_capturing(static_cast<cudaStream_t>(stream))) captured_ = true;
-    run_watch({addresses_.get(), words_.get(), count_, tripped_.get(), output, count},
-              static_cast<cudaStream_t>(stream));
-  }
-
-  bool captured() const override { return captured_; }
-  bool tripped() const override { return *static_cast<volatile int*>(tripped_.get()) != 0; }
-
- private:
-  int device_;
-  DeviceArray<const uint32_t*> addresses_;
-  DeviceArray<uint32_t> words_;
-  int count_;
-  std::unique_ptr<int, Free<cudaFreeHost>> tripped_;
-  mutable std::atomic<bool> captured_{false};
-};
+}
 
 }  // namespace
 
@@ -113,16 +102,34 @@ std::unique_ptr<Backend> make_backend(Precision precision, fv_dtype weights, int
 std::vector<char> download(const fv_tensor& tensor, fv_place place) {
   const OnDevice on_device(place.device);
   const cudaStream_t stream = static_cast<cudaStream_t>(place.stream);
-  if (is_capturing(stream))
-    refuse("Weights can't be packed while a CUDA graph is captured. Run the model once before.");
+  if (is_capturing(stream)) refuse("Weights can't be packed while a CUDA graph is captured.");
   std::vector<char> bytes(element_count(tensor) * element_bytes(tensor.dtype));
   copy(bytes.data(), tensor.data, bytes.size(), stream);
   return bytes;
 }
 
-std::unique_ptr<Watch> make_watch(const std::vector<const uint32_t*>& addresses, fv_place place) {
+bool is_capturing(fv_place place) {
   const OnDevice on_device(place.device);
-  return std::make_unique<SampleWatch>(addresses, place);
+  return is_capturing(static_cast<cudaStream_t>(place.stream));
+}
+
+void checksum(const std::vector<Bytes>& spans, uint64_t* sums, fv_place place) {
+  const OnDevice on_device(place.device);
+  const cudaStream_t stream = static_cast<cudaStream_t>(place.stream);
+  check(cudaMemsetAsync(sums, 0, spans.size() * sizeof *sums, stream));
+  for (size_t first = 0; first < spans.size(); first += ChecksumJob::kMostSpans) {
+    ChecksumJob job{};
+    job.count = static_cast<int>(std::min<size_t>(ChecksumJob::kMostSpans, spans.size() - first));
+    std::copy_n(spans.begin() + first, job.count, job.spans);
+    job.sums = sums + first;
+    run_checksum(job, stream);
+  }
+}
+
+void spoil_if_changed(const uint64_t* sums, int count, uint64_t total, float* output,
+                      int64_t output_count, fv_place place) {
+  const OnDevice on_device(place.device);
+  run_spoil({sums, count, total, output, output_count}, static_cast<cudaStream_t>(place.stream));
 }
 
 }  // namespace fused_vit::cuda

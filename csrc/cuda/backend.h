@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/backend.h"
+#include "core/checksum.h"
 #include "core/precision.h"
 
 namespace fused_vit::cuda {
@@ -33,16 +34,11 @@ std::unique_ptr<Backend> make_backend(Precision precision, fv_dtype weights, int
 // Waits for the stream, and returns the tensor's bytes.
 std::vector<char> download(const fv_tensor& tensor, fv_place place);
 
-// Notices, without waiting for the device, that some words of its memory have changed.
-class Watch {
- public:
-  virtual ~Watch() = default;
-  // Queues a comparison. If it fails, `output` becomes NaN and tripped() becomes true.
-  virtual void check(float* output, int64_t count, void* stream) const = 0;
-  virtual bool tripped() const = 0;
-  virtual bool captured() const = 0;  // whether a CUDA graph holds a check
-};
+bool is_capturing(fv_place place);
 
-std::unique_ptr<Watch> make_watch(const std::vector<const uint32_t*>& addresses, fv_place place);
+// As fv_checksum and fv_spoil_if_changed. Both only queue their work.
+void checksum(const std::vector<Bytes>& spans, uint64_t* sums, fv_place place);
+void spoil_if_changed(const uint64_t* sums, int count, uint64_t total, float* output,
+                      int64_t output_count, fv_place place);
 
 }  // namespace fused_vit::cuda

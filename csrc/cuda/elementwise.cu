@@ -61,20 +61,6 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const EmbedJob job) {
   }
 }
 
-// A thread for each word. Only one that finds a change has more to do, which is rare.
-__global__ void __launch_bounds__(kThreads) watch_kernel(const WatchJob job) {
-  const int sample = blockIdx.x * kThreads + threadIdx.x;
-  if (!job.tripped) {
-    if (sample < job.count) job.words[sample] = *job.addresses[sample];
-    return;
-  }
-  const bool changed = sample < job.count && *job.addresses[sample] != job.words[sample];
-  if (sum_lanes<kWarp>(changed) == 0) return;
-  *job.tripped = 1;
-  for (int64_t i = threadIdx.x % kWarp; i < job.output_count; i += kWarp)
-    job.output[i] = bit_cast<float>(0x7fc00000);
-}
-
 }  // namespace
 
 void run_finish(const FinishJob& job, cudaStream_t stream) {
@@ -89,10 +75,6 @@ void run_pack(const PackJob& job, cudaStream_t stream) {
 
 void run_embed(const EmbedJob& job, cudaStream_t stream) {
   launch(embed_kernel, {dim3(job.images * job.tokens), kThreads}, stream, job);
-}
-
-void run_watch(const WatchJob& job, cudaStream_t stream) {
-  launch(watch_kernel, {dim3(ceil_div(job.count, kThreads)), kThreads}, stream, job);
 }
 
 }  // namespace fused_vit::cuda

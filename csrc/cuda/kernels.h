@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/backend.h"
+#include "core/checksum.h"
 
 namespace fused_vit::cuda {
 
@@ -137,16 +138,24 @@ struct AttentionJob {
 void run_attention(const AttentionJob& job, cudaStream_t stream);  // 16-bit qkv, sm_80 and newer
 void run_attention_fma(const AttentionJob& job, cudaStream_t stream);  // any qkv of one plane
 
-// Without `tripped`, notes the words. With it, if any has changed, sets it and fills `output` with
-// NaN.
-struct WatchJob {
-  const uint32_t* const* addresses;
-  uint32_t* words;
+// Adds each span's checksum to its sum. The spans travel as the kernel's arguments, which may have
+// 4 KB, so nothing is allocated and a graph can capture it.
+struct ChecksumJob {
+  static constexpr int kMostSpans = 192;
+  Bytes spans[kMostSpans];
   int count;
-  int* tripped;
+  uint64_t* sums;
+};
+void run_checksum(const ChecksumJob& job, cudaStream_t stream);
+
+// Fills `output` with NaN, unless the sums add up to `total`.
+struct SpoilJob {
+  const uint64_t* sums;
+  int count;
+  uint64_t total;
   float* output;
   int64_t output_count;
 };
-void run_watch(const WatchJob& job, cudaStream_t stream);
+void run_spoil(const SpoilJob& job, cudaStream_t stream);
 
 }  // namespace fused_vit::cuda

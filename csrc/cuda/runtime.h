@@ -35,18 +35,17 @@ class OnDevice {
 };
 
 // A model can be collected while another is being captured, which a plain free would spoil.
-template <cudaError_t (*Release)(void*)>
 struct Free {
   void operator()(void* memory) const {
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&mode);
-    Release(memory);
+    cudaFree(memory);
     cudaThreadExchangeStreamCaptureMode(&mode);
   }
 };
 
 template <class T>
-using DeviceArray = std::unique_ptr<T, Free<cudaFree>>;
+using DeviceArray = std::unique_ptr<T, Free>;
 
 template <class T>
 DeviceArray<T> allocate(size_t count) {

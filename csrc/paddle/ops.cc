@@ -1,150 +1,78 @@
 // The Paddle custom ops: check, allocate, call the core. Compiled on first use against the user's
-// own Paddle. Only PADDLE_THROW may leave this file; any other exception aborts the interpreter.
-#include "pack_cache.h"
-#include "paddle/common/enforce.h"
+// own Paddle.
+#include "checksums.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
-#include "paddle/phi/api/include/api.h"
-#include "paddle/phi/core/dense_tensor.h"
-
-#if defined(PADDLE_WITH_CUDA)
-#include "paddle/phi/api/include/context_pool.h"
-#include "paddle/phi/core/cuda_stream.h"
-#endif
 
 namespace fused_vit {
 namespace {
 
-using paddle::DataType;
-using paddle::Tensor;
-using Shape = std::vector<int64_t>;
-
-void check(fv_status status) {
-  if (status == FV_INVALID_ARGUMENT) {
-    PADDLE_THROW(common::errors::InvalidArgument("%s", fv_last_error()));
-  }
-  if (status == FV_OUT_OF_MEMORY) {
-    PADDLE_THROW(common::errors::ResourceExhausted("%s", fv_last_error()));
-  }
-  if (status != FV_OK) PADDLE_THROW(common::errors::External("%s", fv_last_error()));
-}
-
-fv_dtype dtype_of(const Tensor& tensor, const char* role) {
-  if (tensor.dtype() == DataType::FLOAT32) return FV_FLOAT32;
-  if (tensor.dtype() == DataType::FLOAT16) return FV_FLOAT16;
-  if (tensor.dtype() == DataType::BFLOAT16) return FV_BFLOAT16;
-  if (tensor.dtype() == DataType::INT64) return FV_INT64;
-  if (tensor.dtype() == DataType::INT8) return FV_INT8;
-  PADDLE_THROW(
-      common::errors::InvalidArgument("%s must be float32, float16 or bfloat16, but got %s.", role,
-                                      phi::DataTypeToString(tensor.dtype())));
-}
-
-phi::DenseTensor& dense(const Tensor& tensor) {
-  return *static_cast<phi::DenseTensor*>(tensor.impl().get());
-}
-
-fv_place place_of(const phi::Place& place) {
-  if (place.GetType() == phi::AllocationType::CPU) return {FV_CPU, nullptr};
-  if (place.GetType() != phi::AllocationType::GPU) {
-    PADDLE_THROW(common::errors::InvalidArgument(
-        "The fused ops run on CPUs and NVIDIA GPUs, but the weights are on %s.",
-        place.DebugString()));
-  }
-#if defined(PADDLE_WITH_CUDA)
-  check(fv_require_cuda(FUSED_VIT_PADDLE_CUDA_MAJOR));
-  return {place.GetDeviceId(), paddle::GetCurrentCUDAStream(place)->raw_stream()};
-#else
-  return {place.GetDeviceId(), nullptr};  // the core has no CUDA either, and says how to get it
-#endif
-}
-
-fv_tensor view_of(const Tensor& tensor, const char* role, const phi::Place& place) {
-  if (!tensor.defined() || !tensor.is_dense_tensor()) {
-    PADDLE_THROW(common::errors::InvalidArgument("%s must be a dense tensor.", role));
-  }
-  fv_tensor view{nullptr, dtype_of(tensor, role), tensor.dims().size(), {}};
-  for (int axis = 0; axis < view.rank; ++axis) view.shape[axis] = tensor.dims()[axis];
-  if (tensor.numel() == 0) return view;
-  if (!tensor.initialized()) {
-    PADDLE_THROW(common::errors::InvalidArgument("%s has no values yet.", role));
-  }
-  if (tensor.place() != place) {
-    PADDLE_THROW(common::errors::InvalidArgument(
-        "%s is on %s, but the model is on %s. Move one of them with to().", role,
-        tensor.place().DebugString(), place.DebugString()));
-  }
-  view.data = tensor.data();
-  return view;
-}
+// Whether this thread is inside a Paddle Inference predictor, which shows its weights to nobody.
+thread_local bool in_predictor = false;
 
 Packed pack(const std::string& description, const std::vector<Weight>& weights, fv_place place) {
-  std::vector<fv_tensor> views;
-  for (const Weight& weight : weights) views.push_back(weight.view);
   fv_model* model;
-  check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()), place,
-                        &model));
-  Packed packed{{model, fv_model_destroy}, nullptr};
-  if (place.device == FV_CPU) return packed;
-  const std::vector<const uint32_t*> words = sampled_words(weights);
-  fv_watch* watch;
-  check(fv_watch_create(words.data(), static_cast<int>(words.size()), place, &watch));
-  packed.watch = {watch, fv_watch_destroy};
-  return packed;
+  check(fv_model_create(description.c_str(), views_of(weights).data(),
+                        static_cast<int>(weights.size()), place, &model));
+  return {model, fv_model_destroy};
 }
 
-Packed find_packed(const std::string& description, const std::vector<Tensor>& tensors,
-                   fv_place place) {
-  const Packed pinned = PackCache::instance().find_pinned(description);
-  if (pinned.model) return pinned;
-  std::vector<Weight> weights;
-  weights.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) {
-    weights.push_back({view_of(tensor, "A weight", tensors.front().place()),
-                       tensor.numel() * phi::SizeOf(tensor.dtype()),
-                       dense(tensor).InplaceVersionCounter().CurrentVersion(),
-                       dense(tensor).Holder()});
-  }
-  return PackCache::instance().find(description, weights, place.device == FV_CPU,
-                                    [&] { return pack(description, weights, place); });
-}
-
-Tensor run(const std::string& description, const std::vector<Tensor>& weights, const Tensor& x,
-           const Tensor* positions, fv_readout readout) try {
-  if (weights.empty() || !weights.front().initialized()) {
-    PADDLE_THROW(common::errors::InvalidArgument("The weights have no values."));
-  }
-  const phi::Place place = weights.front().place();
-  const fv_place where = place_of(place);
-  const fv_call call{view_of(x, "The input", place),
-                     positions ? view_of(*positions, "pos_embed", place) : fv_tensor{},
-                     readout,
-                     fv_num_threads(),
-                     where.stream,
-                     nullptr};
-  const auto [model, watch] = find_packed(description, weights, where);
+Tensor run_packed(const fv_model& model, const fv_call& call, const phi::Place& place) {
   fv_plan plan;
-  check(fv_model_plan(model.get(), &call, &plan));
+  check(fv_model_plan(&model, &call, &plan));
   const phi::DDim shape(plan.shape, plan.rank);
   // At least one element: Paddle 3.0 refuses an output without memory, even an empty one.
-  Tensor out = paddle::experimental::empty(Shape{std::max<int64_t>(1, common::product(shape))},
-                                           DataType::FLOAT32, place);
+  Tensor out = empty(std::max<int64_t>(1, common::product(shape)), DataType::FLOAT32, place);
   dense(out).Resize(shape);
   if (out.numel() == 0) return out;
   Tensor workspace;
-  if (where.device != FV_CPU) {
-    workspace = paddle::experimental::empty(Shape{static_cast<int64_t>(plan.workspace_bytes)},
-                                            DataType::UINT8, place);
-  }
-  check(fv_model_run(model.get(), &call, out.data<float>(),
+  if (place.GetType() != phi::AllocationType::CPU)
+    workspace = empty(plan.workspace_bytes, DataType::UINT8, place);
+  check(fv_model_run(&model, &call, out.data<float>(),
                      workspace.defined() ? workspace.data() : nullptr, plan.workspace_bytes));
-  if (watch) check(fv_watch_check(watch.get(), out.data<float>(), out.numel(), where.stream));
   return out;
-} catch (const common::enforce::EnforceNotMet&) {
-  throw;
-} catch (const std::bad_alloc&) {
-  PADDLE_THROW(common::errors::ResourceExhausted("Out of memory."));
-} catch (const std::exception& error) {
-  PADDLE_THROW(common::errors::External("%s", error.what()));
+}
+
+// The graph itself reads the weights on each replay, and gives NaN if they have changed.
+Tensor capture(const std::string& description, std::vector<Weight> weights, const fv_call& call,
+               const phi::Place& place) {
+  const Packed model = PackCache::instance().capture(description, weights);
+  if (!model) {
+    PADDLE_THROW(common::errors::InvalidArgument(
+        "Weights can't be packed while a CUDA graph is captured. Run the model once before."));
+  }
+  Tensor out = run_packed(*model, call, place);
+  uint64_t total = 0;
+  for (const Weight& weight : weights) total += weight.checksum;
+  const Tensor sums = read_checksums(views_of(weights), place);
+  check(fv_spoil_if_changed(words_of(sums), static_cast<int>(weights.size()), total,
+                            out.data<float>(), out.numel(), place_of(place)));
+  return out;
+}
+
+Tensor run(const std::string& description, const std::vector<Tensor>& tensors, const Tensor& x,
+           const Tensor* positions, fv_readout readout, bool seal_all) {
+  return guarded([&] {
+    const phi::Place place = place_of_weights(tensors);
+    const fv_place where = place_of(place);
+    const fv_call call{view_of(x, "The input", place),
+                       positions ? view_of(*positions, "pos_embed", place) : fv_tensor{},
+                       readout,
+                       fv_num_threads(),
+                       where.stream,
+                       nullptr};
+    PackCache& cache = PackCache::instance();
+    if (const Packed pinned = cache.find_pinned(description))
+      return run_packed(*pinned, call, place);
+    std::vector<Weight> weights = weights_of(tensors, place);
+    int capturing;
+    check(fv_is_capturing(where, &capturing));
+    if (capturing) return capture(description, weights, call, place);
+    fill_checksums(weights, place, seal_all);
+    const Packed model = cache.find(
+        description, weights, [&] { return pack(description, weights, where); },
+        [&](const std::vector<Weight>& some) { return read_in_full(some, place); });
+    return run_packed(*model, call, place);
+  });
 }
 
 // `readout` is fv_readout's three numbers. `out_shape` is the output's shape after the batch,
@@ -157,7 +85,8 @@ std::vector<Tensor> encoder(const Tensor& x, const Tensor& /*trainable*/,
   if (readout.size() != 3) {
     PADDLE_THROW(common::errors::InvalidArgument("readout must hold 3 numbers."));
   }
-  return {run(description, weights, x, positions.get_ptr(), {readout[0], readout[1], readout[2]})};
+  return {run(description, weights, x, positions.get_ptr(), {readout[0], readout[1], readout[2]},
+              in_predictor)};
 }
 
 std::vector<Shape> encoder_shape(const Shape& x, const Shape&, const std::vector<Shape>&,
@@ -173,9 +102,10 @@ std::vector<DataType> encoder_dtype(const DataType&, const DataType&, const std:
   return {DataType::FLOAT32};
 }
 
+// Its weights may be a graph's inputs or results, so a predictor does not vouch for them.
 std::vector<Tensor> stage(const Tensor& x, const Tensor& /*trainable*/,
                           const std::vector<Tensor>& weights, const std::string& description) {
-  return {run(description, weights, x, nullptr, {})};
+  return {run(description, weights, x, nullptr, {}, /*seal_all=*/false)};
 }
 
 std::vector<Shape> stage_shape(const Shape& x, const Shape&, const std::vector<Shape>&) {
@@ -195,14 +125,51 @@ std::vector<Tensor> refuse_gradient(const Tensor&, const Tensor&) {
       "afterwards, or freeze the fused encoder and its input with stop_gradient = True."));
 }
 
+// Seals each weight but the last, which is a tensor that nothing shares, if it is like that one.
+// Returns 1 for each that it sealed, on the host.
+std::vector<Tensor> seal(const std::vector<Tensor>& weights) {
+  return {guarded([&] {
+    const Tensor own = empty(1, DataType::UINT8, place_of_weights(weights));
+    const Tensor sealed = empty(weights.size() - 1, DataType::INT64, phi::CPUPlace());
+    for (size_t i = 0; i + 1 < weights.size(); ++i) {
+      words_of(sealed)[i] = is_unshared(weights[i], weights.back(), own);
+      if (words_of(sealed)[i])
+        Seals::instance().seal(weights[i].data(), dense(weights[i]).Holder());
+    }
+    return sealed;
+  })};
+}
+
+// On the host.
+std::vector<Tensor> checksums(const std::vector<Tensor>& tensors) {
+  return {guarded([&] {
+    const phi::Place place = place_of_weights(tensors);
+    std::vector<Weight> weights = weights_of(tensors, place);
+    fill_checksums(weights, place, /*seal_all=*/false);
+    const Tensor sums = empty(weights.size(), DataType::INT64, phi::CPUPlace());
+    for (size_t i = 0; i < weights.size(); ++i) words_of(sums)[i] = weights[i].checksum;
+    return sums;
+  })};
+}
+
+// Only eager mode calls those two, but Paddle wants these of every op with a list of inputs.
+std::vector<Shape> list_shape(const std::vector<Shape>&) { return {{-1}}; }
+std::vector<DataType> list_dtype(const std::vector<DataType>&) { return {DataType::INT64}; }
+
 }  // namespace
 }  // namespace fused_vit
 
-extern "C" void fused_vit_forget(uintptr_t address) {
+extern "C" void fused_vit_unseal(const void* address) {
+  fused_vit::Seals::instance().unseal(address);
+}
+
+extern "C" void fused_vit_set_in_predictor(bool inside) { fused_vit::in_predictor = inside; }
+
+extern "C" void fused_vit_forget(const void* address) {
   fused_vit::PackCache::instance().forget(address);
 }
 
-extern "C" void fused_vit_pin(uintptr_t address, const char* name) {
+extern "C" void fused_vit_pin(const void* address, const char* name) {
   fused_vit::PackCache::instance().pin(address, name);
 }
 
@@ -234,3 +201,17 @@ PD_BUILD_GRAD_OP(fused_vit_stage)
     .Inputs({"Trainable", paddle::Grad("Out")})
     .Outputs({paddle::Grad("Trainable")})
     .SetKernelFn(PD_KERNEL(fused_vit::refuse_gradient));
+
+PD_BUILD_OP(fused_vit_seal)
+    .Inputs({paddle::Vec("Weights")})
+    .Outputs({"Out"})
+    .SetKernelFn(PD_KERNEL(fused_vit::seal))
+    .SetInferShapeFn(PD_INFER_SHAPE(fused_vit::list_shape))
+    .SetInferDtypeFn(PD_INFER_DTYPE(fused_vit::list_dtype));
+
+PD_BUILD_OP(fused_vit_checksums)
+    .Inputs({paddle::Vec("Weights")})
+    .Outputs({"Out"})
+    .SetKernelFn(PD_KERNEL(fused_vit::checksums))
+    .SetInferShapeFn(PD_INFER_SHAPE(fused_vit::list_shape))
+    .SetInferDtypeFn(PD_INFER_DTYPE(fused_vit::list_dtype));

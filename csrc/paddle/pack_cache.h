@@ -1,14 +1,8 @@
-// Packed models, found again by the weights that they were made from.
-//
-// Paddle changes neither a tensor's version nor its address on most writes. So an entry is checked
-// on every call against address, version and a few sampled words, and the Python side reports
-// set_value through forget(). An entry goes when the memory of any of its weights does.
+// Packed models, found again by the weights that they were made from. An entry serves only while
+// every weight has the checksum that it had then, and goes when the memory of any of them does.
 #pragma once
 
-#include <pthread.h>
-
 #include <algorithm>
-#include <cstring>
 #include <list>
 #include <map>
 #include <memory>
@@ -17,83 +11,55 @@
 #include <vector>
 
 #include "core/fused_vit.h"
+#include "process_wide.h"
 
 namespace fused_vit {
 
 struct Weight {
   fv_tensor view;
-  size_t bytes;
-  uint32_t version;
   std::weak_ptr<void> memory;
+  uint64_t checksum;
 };
 
-struct Packed {
-  std::shared_ptr<const fv_model> model;
-  std::shared_ptr<const fv_watch> watch;  // on a GPU, which compares the sampled words itself
-};
+using Packed = std::shared_ptr<const fv_model>;
 
-inline std::vector<const uint32_t*> sampled_words(const std::vector<Weight>& weights) {
-  constexpr size_t kSamples = 16;  // each is a cache miss, on every call
-  std::vector<const uint32_t*> addresses;
-  addresses.reserve(kSamples * weights.size());
-  for (const Weight& weight : weights) {
-    const size_t skipped = -reinterpret_cast<uintptr_t>(weight.view.data) % sizeof(uint32_t);
-    const auto* first =
-        reinterpret_cast<const uint32_t*>(static_cast<const char*>(weight.view.data) + skipped);
-    const size_t words = (weight.bytes - std::min(skipped, weight.bytes)) / sizeof(uint32_t);
-    for (size_t i = 0; i < std::min(words, kSamples); ++i) {
-      addresses.push_back(first + (words <= kSamples ? i : i * (words - 1) / (kSamples - 1)));
-    }
-  }
-  return addresses;
-}
-
-class PackCache {
+class PackCache : public ProcessWide<PackCache> {
  public:
-  // Never destroyed: Python may report writes while the process exits.
-  static PackCache& instance() {
-    static PackCache* cache = [] {
-      const auto unlock = [] { instance().mutex_.unlock(); };
-      pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
-      return new PackCache;
-    }();
-    return *cache;
+  // If there is no current entry, pack() makes one. Another thread may write to a weight meanwhile,
+  // so it is kept only if read_again(weights) gives the same checksums before and after.
+  template <class Pack, class ReadAgain>
+  Packed find(const std::string& description, const std::vector<Weight>& weights, Pack pack,
+              ReadAgain read_again) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    drop_if([&](const Entry& entry) { return entry.is_at(weights) && !entry.equals(weights); });
+    if (const Entry* entry = entry_at(description, weights)) return entry->packed;
+    const Entry entry{description, read_again(weights), pack()};
+    if (entry.equals(read_again(weights))) entries_.push_back(entry);
+    return entry.packed;
   }
 
-  // pack() is called if there is no current entry.
-  template <class Pack>
-  Packed find(const std::string& description, const std::vector<Weight>& weights, bool on_host,
-              Pack pack) {
-    const uint64_t stamp = stamp_of(weights, on_host);
+  // For a CUDA graph, which can't wait for checksums: what was last packed from this memory, if
+  // anything. `weights` get the checksums that they had then.
+  Packed capture(const std::string& description, std::vector<Weight>& weights) {
     std::lock_guard<std::mutex> lock(mutex_);
-    for (auto entry = entries_.begin(); entry != entries_.end();) {
-      const bool same_weights = entry->has_addresses_of(weights);
-      if (entry->is_void() || (same_weights && entry->stamp != stamp)) {
-        retire(entry++);
-      } else if (same_weights && entry->description == description) {
-        return entry->packed;
-      } else {
-        ++entry;
-      }
-    }
-    entries_.push_back({description, weights, stamp, pack()});
-    return entries_.back().packed;
+    Entry* entry = entry_at(description, weights);
+    if (!entry) return nullptr;
+    entry->captured = true;
+    weights = entry->weights;
+    return entry->packed;
   }
 
-  // Drops whatever was packed from memory that holds this address.
-  void forget(uintptr_t address) {
+  // Drops whatever was packed from a weight at this address.
+  void forget(const void* address) {
     std::lock_guard<std::mutex> lock(mutex_);
-    for (auto entry = entries_.begin(); entry != entries_.end();) {
-      entry->holds(address) || entry->is_void() ? retire(entry++) : static_cast<void>(++entry);
-    }
-    retired_.remove_if([](const Entry& entry) { return entry.lost_a_weight(); });
+    drop_if([&](const Entry& entry) { return entry.holds(address); });
   }
 
   // Keeps what was last packed from this address under a name of its own, past its weights' life.
-  void pin(uintptr_t address, const std::string& name) {
+  void pin(const void* address, const std::string& name) {
     std::lock_guard<std::mutex> lock(mutex_);
     for (const Entry& entry : entries_) {
-      if (entry.holds(address)) pinned_[name] = entry.packed.model;
+      if (entry.holds(address)) pinned_[name] = entry.packed;
     }
   }
 
@@ -102,68 +68,67 @@ class PackCache {
     pinned_.erase(name);
   }
 
-  // The model is null if there is none of that name.
+  // Null if there is none of that name.
   Packed find_pinned(const std::string& name) {
     std::lock_guard<std::mutex> lock(mutex_);
     const auto found = pinned_.find(name);
-    return {found == pinned_.end() ? nullptr : found->second, nullptr};
+    return found == pinned_.end() ? nullptr : found->second;
   }
 
  private:
   struct Entry {
     std::string description;
     std::vector<Weight> weights;
-    uint64_t stamp;
     Packed packed;
+    bool captured = false;
 
     bool lost_a_weight() const {
       return std::any_of(weights.begin(), weights.end(),
                          [](const Weight& weight) { return weight.memory.expired(); });
     }
 
-    bool is_void() const {
-      return lost_a_weight() || (packed.watch && fv_watch_tripped(packed.watch.get()));
+    bool holds(const void* address) const {
+      return std::any_of(weights.begin(), weights.end(),
+                         [&](const Weight& weight) { return weight.view.data == address; });
     }
 
-    bool holds(uintptr_t address) const {
-      return std::any_of(weights.begin(), weights.end(), [&](const Weight& weight) {
-        return address - reinterpret_cast<uintptr_t>(weight.view.data) < weight.bytes;
-      });
-    }
-
-    bool has_addresses_of(const std::vector<Weight>& others) const {
+    bool is_at(const std::vector<Weight>& others) const {
       return std::equal(
           weights.begin(), weights.end(), others.begin(), others.end(),
           [](const Weight& a, const Weight& b) { return a.view.data == b.view.data; });
     }
+
+    bool equals(const std::vector<Weight>& others) const {
+      return std::equal(weights.begin(), weights.end(), others.begin(),
+                        [](const Weight& a, const Weight& b) {
+                          return a.checksum == b.checksum && a.view.dtype == b.view.dtype &&
+                                 std::equal(a.view.shape, a.view.shape + a.view.rank, b.view.shape,
+                                            b.view.shape + b.view.rank);
+                        });
+    }
   };
 
+  Entry* entry_at(const std::string& description, const std::vector<Weight>& weights) {
+    for (Entry& entry : entries_) {
+      if (entry.is_at(weights) && entry.description == description && !entry.lost_a_weight())
+        return &entry;
+    }
+    return nullptr;
+  }
+
   // A CUDA graph points into what it was captured with, so that stays as long as the weights do.
-  void retire(std::list<Entry>::iterator entry) {
-    const fv_watch* watch = entry->packed.watch.get();
-    if (watch && fv_watch_captured(watch)) return retired_.splice(retired_.end(), entries_, entry);
-    entries_.erase(entry);
+  template <class Condition>
+  void drop_if(Condition outdated) {
+    for (auto next = entries_.begin(); next != entries_.end();) {
+      const auto entry = next++;
+      if (outdated(*entry) || entry->lost_a_weight())
+        retired_.splice(retired_.end(), entries_, entry);
+    }
+    retired_.remove_if([](const Entry& entry) { return !entry.captured || entry.lost_a_weight(); });
   }
 
-  static uint64_t stamp_of(const std::vector<Weight>& weights, bool on_host) {
-    uint64_t stamp = 0;
-    const auto mix = [&](uint64_t word) {
-      stamp = ((stamp ^ word) + (stamp >> 29)) * 0x9e3779b97f4a7c15;
-    };
-    for (const Weight& weight : weights) {
-      mix(weight.version);
-      mix(weight.view.dtype);
-      for (int axis = 0; axis < weight.view.rank; ++axis) mix(weight.view.shape[axis]);
-    }
-    if (on_host) {
-      for (const uint32_t* word : sampled_words(weights)) mix(*word);
-    }
-    return stamp;
-  }
-
-  std::mutex mutex_;
   std::list<Entry> entries_, retired_;
-  std::map<std::string, std::shared_ptr<const fv_model>> pinned_;
+  std::map<std::string, Packed> pinned_;
 };
 
 }  // namespace fused_vit

@@ -51,13 +51,35 @@ fv_call make_call(const RawTensor& input, const std::optional<RawTensor>& positi
           reinterpret_cast<double*>(stage_seconds)};
 }
 
-std::vector<std::pair<std::string, std::string>> choices(const char* precision,
-                                                         const std::string& dtype, int device) {
-  std::vector<std::pair<std::string, std::string>> all;
+std::vector<fv_tensor> views(const std::vector<RawTensor>& tensors) {
+  std::vector<fv_tensor> all(tensors.size());
+  std::transform(tensors.begin(), tensors.end(), all.begin(), view);
+  return all;
+}
+
+using Choice = std::pair<std::string, std::string>;
+
+Choice choose(const char* precision, const std::string& dtype, int device) {
+  fv_choice choice;
+  check(fv_choose(precision, dtype_named(dtype), device, 0, &choice));
+  return {choice.precision, choice.kernel};
+}
+
+std::vector<Choice> choices(const char* precision, const std::string& dtype, int device) {
+  std::vector<Choice> all;
   for (fv_choice choice;; all.emplace_back(choice.precision, choice.kernel)) {
     check(fv_choose(precision, dtype_named(dtype), device, static_cast<int>(all.size()), &choice));
     if (!choice.kernel) return all;
   }
+}
+
+void balance(const char* names, const std::vector<RawTensor>& weights, int heads) {
+  check(fv_balance(names, views(weights).data(), static_cast<int>(weights.size()), heads));
+}
+
+void checksum(const std::vector<RawTensor>& tensors, uintptr_t sums, int device, uintptr_t stream) {
+  check(fv_checksum(views(tensors).data(), static_cast<int>(tensors.size()),
+                    reinterpret_cast<uint64_t*>(sums), {device, reinterpret_cast<void*>(stream)}));
 }
 
 // Returns the shapes of the codes and the scales, and fills them if their addresses are given.
@@ -75,10 +97,8 @@ auto quantize(const char* precision, const RawTensor& weight, uintptr_t codes_ad
 class Model {
  public:
   Model(const std::string& description, const std::vector<RawTensor>& weights, int device) {
-    std::vector<fv_tensor> views(weights.size());
-    std::transform(weights.begin(), weights.end(), views.begin(), view);
-    check(fv_model_create(description.c_str(), views.data(), static_cast<int>(views.size()),
-                          {device, nullptr}, &model_));
+    check(fv_model_create(description.c_str(), views(weights).data(),
+                          static_cast<int>(weights.size()), {device, nullptr}, &model_));
   }
   Model(const Model&) = delete;
   ~Model() { fv_model_destroy(model_); }
@@ -113,6 +133,9 @@ PYBIND11_MODULE(FUSED_VIT_MODULE, module) {
       .def("run", &Model::run, "call"_a, "output"_a, "workspace"_a = 0, "workspace_bytes"_a = 0,
            without_gil);
 
+  module.def("choose", choose, "precision"_a, "dtype"_a = "float32", "device"_a = int{FV_CPU});
+  module.def("balance", balance, "names"_a, "weights"_a, "heads"_a);
+  module.def("checksum", checksum, "tensors"_a, "sums"_a, "device"_a = int{FV_CPU}, "stream"_a = 0);
   module.def("choices", choices, "precision"_a, "dtype"_a = "float32", "device"_a = int{FV_CPU});
   module.def("quantize", quantize, "precision"_a, "weight"_a, "codes"_a = 0, "scales"_a = 0);
   module.def("isa", [] {

@@ -20,7 +20,11 @@ class Running:
 class Engine:
     name: str
     start: Callable[[Case, ViT], Running]
-    ours: bool = False
+    precision: str | None = None  # what our kernels are asked for; None for a peer
+
+    @property
+    def ours(self) -> bool:
+        return self.precision is not None
 
 
 def _use_paddle(case: Case) -> None:
@@ -67,4 +71,4 @@ STOCK = Engine("PaddleClas", _start_stock)
 def fused(precision: str, interface: str = "eager") -> Engine:
     """`interface` is eager, static, or tokens for forward_tokens."""
     name = f"fused {precision}" + ("" if interface == "eager" else f" ({interface})")
-    return Engine(name, partial(_start_fused, precision, interface), ours=True)
+    return Engine(name, partial(_start_fused, precision, interface), precision)

@@ -23,6 +23,7 @@ _SANE = {
     "bf16x3": 5e-4,
     "fp16": 2e-2,
     "bf16": 0.1,
+    "int16": 2e-2,
     "int8": 0.25,
     "weight_only_int8": 0.25,
     "weight_only_int4": 0.7,

@@ -25,7 +25,7 @@ class _Served:
 
     def __init__(self, case: Case, engine: Engine) -> None:
         vit = case.vit()
-        self.case, self.bare = case, ViT(vit.spec, {})
+        self.case, self.engine, self.bare = case, engine, ViT(vit.spec, {})
         self.images, self.running = case.inputs(vit), engine.start(case, vit)
 
     def first_result(self) -> tuple[Array, str, str]:
@@ -48,7 +48,8 @@ class _Served:
     def ceiling(self) -> float:
         from ..native import core
 
-        return core.measure_ceiling(self.running.precision)
+        assert self.engine.precision is not None
+        return core.measure_ceiling(self.engine.precision)
 
     def peak_bytes(self) -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

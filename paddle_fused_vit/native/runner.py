@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..description import describe_encoder, packed_names
-from ..spec import Array, Readout, ViT
+from ..spec import Array, Readout, ViT, Weights
 from . import core
 
 STAGES = ("embed", "qkv_attention", "ffn", "layer_norm")
@@ -12,6 +12,13 @@ STAGES = ("embed", "qkv_attention", "ffn", "layer_norm")
 def raw(array: Array) -> tuple[int, str, tuple[int, ...]]:
     assert array.flags.c_contiguous
     return array.ctypes.data, array.dtype.name, array.shape
+
+
+def balanced(block: Weights, heads: int) -> Weights:
+    """One block's weights as the core evens them out before rounding: the same function. Names start at "norm1"."""
+    floats = {name: np.array(array, np.float32, order="C") for name, array in block.items() if array.dtype.kind == "f"}
+    core.balance(",".join(floats), [raw(array) for array in floats.values()], heads)
+    return {**block, **floats}
 
 
 def quantize(weight: Array, precision: str) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Calls of the two custom ops, the same in eager and static graphs."""
+"""Calls of the two ops that compute, the same in eager and static graphs."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,7 +7,6 @@ import paddle
 
 from ..native import core
 from . import glue
-from .watch import watch
 
 FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
 
@@ -55,8 +54,6 @@ def encoder(
     out_shape: list[int],
     flops: int,
 ) -> paddle.Tensor:
-    glue.load()
-    watch(weights, cast=True)
     trainable = _trainable(images, positions, *weights)
 
     def run(part: paddle.Tensor) -> paddle.Tensor:
@@ -73,5 +70,4 @@ def encoder(
 @untraced
 def stage(x: paddle.Tensor, weights: list[paddle.Tensor], description: str) -> paddle.Tensor:
     glue.load()
-    watch(weights)
     return paddle._C_ops._run_custom_op("fused_vit_stage", x, _trainable(x, *weights), weights, description)[0]

@@ -16,7 +16,7 @@ from ..sources.imagenet import with_imagenet_labels
 from ..sources.paddleclas import pdparams, published
 from ..sources.paddleclas.pretrained import read as read_pretrained
 from ..spec import Step, ViTSpec, Weights, checksum
-from . import glue, heads, parameters
+from . import graphs, heads, parameters
 from .custom_ops import cast
 from .layer import FusedVisionTransformer
 
@@ -90,7 +90,7 @@ globals().update(FACTORIES)
 
 def register() -> None:
     """Registers the ops, which saved static models need, and the Fused_* names for PaddleClas's configs."""
-    glue.load()
+    graphs.install()
     # A clone, then the wheel. Importing either takes seconds, so this waits until the user does.
     for registry in ("ppcls.arch", "paddleclas.ppcls.arch"):
         register_post_import_hook(lambda module: vars(module).update(FACTORIES), registry)

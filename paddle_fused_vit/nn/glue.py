@@ -141,8 +141,8 @@ def load() -> None:
         _check_private(path.parent)
         # Through ctypes first, where a missing symbol is an OSError. Paddle's loader would exit.
         library = ctypes.CDLL(str(path))
-        library.fused_vit_forget.argtypes = [ctypes.c_size_t]
-        library.fused_vit_pin.argtypes = [ctypes.c_size_t, ctypes.c_char_p]
+        library.fused_vit_forget.argtypes = library.fused_vit_unseal.argtypes = [ctypes.c_void_p]
+        library.fused_vit_pin.argtypes = [ctypes.c_void_p, ctypes.c_char_p]
         paddle.base.core.load_op_meta_info_and_register_op(str(path))
         _library = library
 
@@ -151,6 +151,23 @@ def forget(address: int) -> None:
     """Drops whatever was packed from the weight at this address."""
     if _library is not None:
         _library.fused_vit_forget(address)
+
+
+def unseal(address: int) -> None:
+    assert _library is not None
+    _library.fused_vit_unseal(address)
+
+
+def set_in_predictor(inside: bool) -> None:
+    assert _library is not None
+    _library.fused_vit_set_in_predictor(inside)
+
+
+def run_on_list(op: str, tensors: list[paddle.Tensor]) -> list[int]:
+    """fused_vit_seal or fused_vit_checksums, in eager mode."""
+    load()
+    with paddle.no_grad():
+        return list(paddle._C_ops._run_custom_op(op, tensors)[0].tolist())
 
 
 class Pin:

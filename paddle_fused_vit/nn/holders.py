@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import paddle
 
 from ..spec import INDEX_SUFFIX
+from .custody import Slot, take_over
 
 
 def refuse_change(what: str) -> NoReturn:
@@ -16,6 +17,10 @@ def refuse_change(what: str) -> NoReturn:
 
 
 class Holder(paddle.nn.Layer):
+    def __init__(self) -> None:
+        super().__init__()
+        take_over(self)
+
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse_change("its parts can't be called")
 
@@ -24,11 +29,11 @@ class Holder(paddle.nn.Layer):
 
     register_forward_post_hook = register_forward_pre_hook
 
-    def seal(self) -> None:
-        self._sealed = True
+    def freeze(self) -> None:
+        self._frozen = True
 
-    def _refuse_if_sealed(self, name: str) -> None:
-        if vars(self).get("_sealed"):
+    def _refuse_if_frozen(self, name: str) -> None:
+        if vars(self).get("_frozen"):
             refuse_change(f"{name} can't be added, replaced or removed")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -37,20 +42,20 @@ class Holder(paddle.nn.Layer):
             name in vars(self).get(table, ()) for table in ("_parameters", "_buffers")
         )
         if not (swaps_weight or name == "training" or (name.startswith("_") and name != "_epsilon")):
-            self._refuse_if_sealed(name)
+            self._refuse_if_frozen(name)
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        self._refuse_if_sealed(name)
+        self._refuse_if_frozen(name)
         super().__delattr__(name)
 
     def add_sublayer(self, name: str, sublayer: paddle.nn.Layer) -> paddle.nn.Layer:
-        self._refuse_if_sealed(name)
+        self._refuse_if_frozen(name)
         return super().add_sublayer(name, sublayer)
 
     def add_parameter(self, name: str, parameter: paddle.Tensor) -> paddle.Tensor:
         if name not in self._parameters:
-            self._refuse_if_sealed(name)
+            self._refuse_if_frozen(name)
         return super().add_parameter(name, parameter)
 
     def _apply(self, func: Any, *args: Any, **kwargs: Any) -> None:
@@ -72,8 +77,8 @@ class HolderList(Holder):
         return list(self)[index]
 
 
-def hold(root: paddle.nn.Layer, name: str, tensor: paddle.Tensor) -> tuple[dict[str, paddle.Tensor], str]:
-    """Files a tensor under its dotted name. Returns the table and key that will always have it."""
+def hold(root: paddle.nn.Layer, name: str, tensor: paddle.Tensor) -> Slot:
+    """Files a tensor under its dotted name."""
     *path, key = name.split(".")
     layer = root
     for part in path:
@@ -82,6 +87,6 @@ def hold(root: paddle.nn.Layer, name: str, tensor: paddle.Tensor) -> tuple[dict[
         layer = layer._sub_layers[part]
     if key == INDEX_SUFFIX:
         layer.register_buffer(key, tensor)
-        return layer._buffers, key
+        return Slot(layer._buffers, key)
     layer.add_parameter(key, tensor)
-    return layer._parameters, key
+    return Slot(layer._parameters, key)

@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F  # noqa: N812
 from paddle import Tensor, nn
+from paddle.base.dygraph.base import in_sot_simulation_mode, in_to_static_mode
 
 from .. import zoo
 from ..description import describe_encoder, is_quantized, packed_names, pop_precision
@@ -14,7 +15,7 @@ from ..native import core
 from ..resample import resize_matrix
 from ..runtime import release_free_memory
 from ..spec import ALL_TOKENS, Readout, Step, ViTSpec
-from . import custom_ops, glue, heads, parameters, watch
+from . import custody, custom_ops, dropped, glue, graphs, heads, parameters
 from .custom_ops import cast
 from .holders import Holder, hold, refuse_change
 from .stored import StoredWeights
@@ -75,6 +76,7 @@ class FusedVisionTransformer(nn.Layer):
 
     def _build(self, spec: ViTSpec, parts: Mapping[str, Any], precision: str) -> None:
         super().__init__()
+        custody.take_over(self)
         self.spec = spec
         self._use_precision(precision)
         # to_static's bytecode mode can't follow a dataclass's properties, so forward reads none.
@@ -84,7 +86,7 @@ class FusedVisionTransformer(nn.Layer):
         self.num_features = self.embed_dim = spec.embed_dim
 
         slots = {name: hold(self, name, parts[name]) for name in spec.encoder_shapes()}
-        self._slots = [slots[name] for name in packed_names(spec)]
+        self._custody = custody.Custody(slots[name] for name in packed_names(spec))
         if spec.proj_dim:
             self.proj = parts["proj"]
         self._pool = heads.add_steps(self, spec.pool, parts)
@@ -98,9 +100,9 @@ class FusedVisionTransformer(nn.Layer):
         self._as_built = (spec, self._neck)
         for part in self.sublayers():
             if isinstance(part, Holder):
-                part.seal()
-        self._watch()
-        glue.load()
+                part.freeze()
+        parameters.accept_float32(self.parameters())
+        graphs.install()
 
     def __init_subclass__(cls) -> None:
         if "forward_features" in vars(cls) and cls.forward is FusedVisionTransformer.forward:
@@ -110,13 +112,11 @@ class FusedVisionTransformer(nn.Layer):
         self._description = describe_encoder(self.spec, precision)
         self._precision = precision
 
-    def _watch(self) -> None:
-        watch.watch([*self.parameters(), *self._weights()], cast=True)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._sub_layers.pop("_stored", None)  # it serves the original's graphs
-        self._watch()
+        parameters.accept_float32(self.parameters())
+        graphs.install()
 
     def _refuse_if_fused(self, name: str) -> None:
         if name == "forward_features" or isinstance(vars(self).get("_sub_layers", {}).get(name), Holder):
@@ -152,17 +152,15 @@ class FusedVisionTransformer(nn.Layer):
 
     @property
     def kernel(self) -> tuple[str, str]:
-        """The precision and the kernels that run here, such as ("bf16x3", "amx")."""
-        weight = self._anchor if self._pin else self.patch_embed.proj.weight
+        """The number format and the kernels that run here, such as ("bf16x3", "amx")."""
+        weight = self._anchor["anchor"] if self._pin else self.patch_embed.proj.weight
         device = weight.place.gpu_device_id() if weight.place.is_gpu_place() else -1
-        return core.choices(self._precision, custom_ops.dtype_name(weight), device)[0]
+        return core.choose(self._precision, custom_ops.dtype_name(weight), device)
 
     def repack(self) -> None:
-        """Needed only after raw writes to a weight's memory, or in-place ops under a traced, quantised model."""
+        """Packs the weights again. Only a write through a raw address, kept from before the last call, needs it."""
         self._require_weights()
-        watch.forget(self.patch_embed.proj.weight)
-        if "_stored" in self._sub_layers:
-            self._stored.update(self._named_weights(), self._precision)
+        self._custody.forget()
 
     def drop_float_weights(self) -> None:
         """Keeps only the encoder's packed weights. The model can then be called, and nothing else."""
@@ -173,15 +171,15 @@ class FusedVisionTransformer(nn.Layer):
         with paddle.no_grad():
             self._encode(paddle.zeros([0, self.spec.in_chans, *self.spec.img_size]).to(weight.place), ALL_TOKENS)
         self._pin = glue.Pin(weight.data_ptr())
-        self._anchor = paddle.zeros([1], weight.dtype).to(weight.place)  # tells the op the device
+        self._anchor = dropped.Anchor(weight, self._custody)
         self._sub_layers.pop("_stored", None)
-        for tensor in self._weights():
-            watch.drop(tensor)
+        for table, key in self._custody.slots:
+            dropped.drop(table[key])
         release_free_memory()
 
     def _require_weights(self) -> None:
         if self._pin:
-            raise RuntimeError(watch.DROPPED)
+            dropped.refuse()
 
     def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
         self._require_weights()
@@ -189,7 +187,6 @@ class FusedVisionTransformer(nn.Layer):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self._require_weights()
-        self._sub_layers.pop("_stored", None)
         return super()._apply(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -222,25 +219,22 @@ class FusedVisionTransformer(nn.Layer):
         """[batch, tokens, dim] after the final norm."""
         return cast(self._encode(x, ALL_TOKENS), x.dtype)
 
-    def _weights(self) -> list[Tensor]:
-        return [table[key] for table, key in self._slots]
-
-    def _named_weights(self) -> dict[str, Tensor]:
-        return dict(zip(packed_names(self.spec), self._weights(), strict=True))
-
-    def _op_arguments(self) -> tuple[list[Tensor], str]:
-        if paddle.in_dynamic_mode() and self._pin:
-            return [self._anchor], self._pin.name
+    def _op_arguments(self, may_be_saved: bool) -> tuple[list[Tensor], str]:
+        if self._pin and not may_be_saved:
+            self._anchor.refresh()
+            return [self._anchor["anchor"]], self._pin.name
         self._require_weights()
-        if paddle.in_dynamic_mode() or not is_quantized(self._precision):
-            return self._weights(), self._description
-        return self._stored_arguments()
+        if may_be_saved and is_quantized(self._precision):
+            return self._stored_arguments()
+        if paddle.in_dynamic_mode():
+            self._custody.seal()
+        return self._custody.peek(), self._description
 
-    @custom_ops.untraced
     def _stored_arguments(self) -> tuple[list[Tensor], str]:
+        slots = dict(zip(packed_names(self.spec), self._custody.slots, strict=True))
         if "_stored" not in self._sub_layers:
-            self._stored = StoredWeights()
-        stored = self._stored.update(self._named_weights(), self._precision)
+            self._stored = StoredWeights(slots, self._precision, self.spec.num_heads)
+        stored = self._stored.arguments({name: slot.peek() for name, slot in slots.items()})
         return list(stored.values()), describe_encoder(self.spec, self._precision, stored)
 
     def _call(self, names: list[str], x: Tensor) -> Tensor:
@@ -257,9 +251,23 @@ class FusedVisionTransformer(nn.Layer):
             images, positions, tokens = self._fit(images, positions)
         first, length, mean = readout
         shape = [1 if mean else length or tokens - first, spec.embed_dim]
-        weights, description = self._op_arguments()
-        x = custom_ops.encoder(images, weights, positions, description, [first, length, int(mean)], shape, self._flops)
+        # to_static's bytecode mode traces again when an argument changes, and so after a parameter is replaced.
+        bytecode = in_sot_simulation_mode()
+        x = self._run_op(images, positions, [first, length, int(mean)], shape, bytecode, custody.replacements)
         return x.squeeze(1) if mean or length == 1 else x
+
+    @custom_ops.untraced
+    def _run_op(
+        self, images: Tensor, positions: Tensor | None, readout: list[int], shape: list[int], bytecode: bool, _: int
+    ) -> Tensor:
+        """The bytecode mode does not look in here, and so holds no weight itself."""
+        if paddle.in_dynamic_mode() or in_to_static_mode():
+            weights, description = self._op_arguments(may_be_saved=not (bytecode or paddle.in_dynamic_mode()))
+        elif bytecode:  # it first asks only for the result's shape
+            weights, description = [images], ""
+        else:
+            raise RuntimeError("A fused layer can't run under paddle.enable_static(). Use paddle.jit.to_static.")
+        return custom_ops.encoder(images, weights, positions, description, readout, shape, self._flops)
 
     def _fit(self, images: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
         """Meets another image size, as PaddleClas's foundation models and DINOv2 do."""

@@ -1,12 +1,37 @@
 """Paddle parameters for a spec's weights, on the current device and in the default dtype."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import paddle
 from paddle.base.framework import EagerParamBase
 
 from ..spec import INDEX_SUFFIX, Shape, ViTSpec, Weights, relative_position_index
+from .custody import OwnReference
 from .custom_ops import cast
+
+
+class _CastingSetValue:
+    """Stands in for one parameter's set_value. Copies of the parameter come without it."""
+
+    def __init__(self, parameter: paddle.Tensor) -> None:
+        self._parameter = OwnReference(parameter)
+
+    def __call__(self, value: Any) -> None:
+        parameter = self._parameter()
+        assert parameter is not None
+        if parameter.dtype != paddle.float32:
+            value = paddle.to_tensor(value).astype(parameter.dtype)
+        type(parameter).set_value(parameter, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def accept_float32(parameters: Iterable[paddle.Tensor]) -> None:
+    """So that a 16-bit model loads stock weights, also through a parent's set_state_dict."""
+    for parameter in parameters:
+        vars(parameter)["set_value"] = _CastingSetValue(parameter)
 
 
 def from_tensor(tensor: paddle.Tensor) -> paddle.Tensor:

@@ -1,4 +1,8 @@
+import re
+
 import numpy as np
+
+from paddle_fused_vit.spec import is_block_matrix
 
 # The largest error of any one value, over the root mean square of all. About 3 times what the
 # operands' rounding gives, and far below what one wrong term does.
@@ -44,16 +48,26 @@ def quantize(target, weight):
     return codes, scales if scales.ndim == 1 else (scales.astype(np.uint32) << 16).view(np.float32)
 
 
-def exact_weights(target, weights):
+def balanced(target, weights, heads):
+    """Each block, or the one that has no prefix, as the core rescales it."""
+    weights = {name: array.astype(np.float32) if array.dtype.kind == "f" else array for name, array in weights.items()}
+    for block in {re.match(r"(blocks\.\d+\.)?", name)[0] for name in weights}:
+        own = {name.removeprefix(block): array for name, array in weights.items() if name.startswith(block)}
+        raw = [(array.ctypes.data, array.dtype.name, array.shape) for array in own.values()]
+        target.core.balance(",".join(own), raw, heads)
+    return weights
+
+
+def exact_weights(target, weights, heads=1):
     """In float64. At 4 bits they are the rounded ones, whose own error would hide any other."""
     rounds = target.precision == "weight_only_int4"
     return {
         name: array
         if array.dtype.kind == "i"
         else dequantize(*quantize(target, array), len(array))
-        if rounds and array.ndim == 2 and (".attn." in f".{name}" or "mlp." in name) and name.endswith("weight")
+        if rounds and is_block_matrix(name)
         else array.astype(np.float64)
-        for name, array in weights.items()
+        for name, array in (balanced(target, weights, heads) if rounds else weights).items()
     }
 
 

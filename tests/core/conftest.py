@@ -19,6 +19,7 @@ def pytest_ignore_collect(collection_path, config):
         "test_cpu.py": ("cpu",),
         "test_descriptions.py": ("cpu", "emulated-cpu"),
         "test_scaling.py": ("cpu", "emulated-cpu"),
+        "test_self_check.py": ("emulated-cpu",),
         "test_emulated_gpu.py": ("emulated-gpu",),
         "test_emulated_traffic.py": ("emulated-gpu",),
     }

@@ -16,6 +16,7 @@ import pytest
 from test_encoder import PLAIN, images_for
 
 from paddle_fused_vit import zoo
+from paddle_fused_vit.description import PRECISIONS
 from paddle_fused_vit.native.runner import Encoder
 from paddle_fused_vit.random_weights import random_weights
 from paddle_fused_vit.spec import ALL_TOKENS, ViT
@@ -90,6 +91,38 @@ def test_fork_after_use(base, set_threads):
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("isa", ["portable", "avx2", ""])
+def test_every_kernel_runs_on_a_stack_of_64_kib(isa):
+    code = """
+import threading, numpy as np
+from paddle_fused_vit import description, random_weights, spec, zoo
+from paddle_fused_vit.native import core, runner
+small = zoo.vit_spec(img_size=160, patch_size=8, embed_dim=128, depth=1, num_heads=1)
+vit, images = spec.ViT(small, random_weights.random_weights(small)), np.ones((2, 3, 160, 160), np.float32)
+def run():
+    for precision in description.PRECISIONS:
+        assert core.choices(precision) and core.measure_ceiling(precision)
+        assert np.isfinite(runner.Encoder(vit, precision)(images, spec.ALL_TOKENS, threads=1)).all()
+    print("done")
+threading.stack_size(64 << 10)
+threading.Thread(target=run).start()
+"""
+    assert python(f"exec({code!r})", FUSED_VIT_ISA=isa).stdout == "done\n"
+
+
+def test_reports_name_the_number_format_that_runs(base):
+    for precision in PRECISIONS[1:]:
+        for reported, kernel in base.core.choices(precision):
+            if precision == "bf16" and ("int16" in kernel or "vnni" in kernel):
+                assert reported == "int16"
+            elif precision == "int8" and not ("vnni" in kernel or kernel == "amx"):
+                assert reported == "weight_only_int8"
+            else:
+                assert reported == precision
+    code = "from paddle_fused_vit.native import core; print(*core.choose('int8'))"
+    assert python(code, FUSED_VIT_ISA="portable").stdout == "weight_only_int8 portable-int16\n"
 
 
 def test_workers_fall_asleep(base, set_threads):

@@ -95,24 +95,21 @@ def test_a_faulty_device_fails_the_self_check_until_it_is_well(base, state):
     encoder(base, "fp16", HOPPER)
 
 
-def test_a_changed_word_spoils_the_output_without_a_wait(base, state):
+def test_a_captured_check_spoils_the_output_once_a_weight_has_changed(base, state):
     class Place(ctypes.Structure):
         _fields_ = (("device", ctypes.c_int), ("stream", ctypes.c_void_p))
 
-    library, watch = ctypes.CDLL(base.core.__file__), ctypes.c_void_p()
-    words, output = np.arange(200, dtype=np.uint32), np.zeros(70, np.float32)
-    addresses = words.ctypes.data + 4 * np.arange(200, dtype=np.uint64)
-    assert (
-        library.fv_watch_create(ctypes.c_void_p(addresses.ctypes.data), 200, Place(0, None), ctypes.byref(watch)) == 0
-    )
-    waits = state.synchronisations
+    library, place = ctypes.CDLL(base.core.__file__), Place(0, base.memory.stream)
+    weights, sums, output = np.ones((2, 3000), np.float32), np.ones(2, np.uint64), np.zeros(300, np.float32)
+    raw = [(weight.ctypes.data, "float32", weight.shape) for weight in weights]
+    base.core.checksum(raw, sums.ctypes.data)
+    total, state.capturing = ctypes.c_uint64(int(sums.sum())), 1
     for changed in (0, 1):
-        words[150] += changed
-        assert library.fv_watch_check(watch, ctypes.c_void_p(output.ctypes.data), ctypes.c_int64(70), None) == 0
-        assert library.fv_watch_tripped(watch) == changed
-        assert np.isnan(output).sum() == 70 * changed
-    assert state.synchronisations == waits
-    library.fv_watch_destroy(watch)
+        weights[1, 2500] += changed
+        base.core.checksum(raw, sums.ctypes.data, 0, place.stream)
+        pointers = [ctypes.c_void_p(array.ctypes.data) for array in (sums, output)]
+        assert library.fv_spoil_if_changed(pointers[0], 2, total, pointers[1], ctypes.c_int64(300), place) == 0
+        assert np.isnan(output).sum() == 300 * changed
 
 
 def test_another_major_version_of_cuda_gets_the_command_that_rebuilds(base):

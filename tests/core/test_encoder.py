@@ -37,7 +37,7 @@ def images_for(spec, batch=3):
 def check(target, spec, readout, images):
     weights = random_weights(spec)
     actual = target.encoder(spec, weights)(images, readout)
-    tokens = reference.forward_tokens(spec, exact_weights(target, weights), images.astype(np.float64))
+    tokens = reference.forward_tokens(spec, exact_weights(target, weights, spec.num_heads), images.astype(np.float64))
     assert_close(target, actual[:, 0] if readout.is_vector else actual, reference.read(tokens, readout))
 
 

@@ -29,7 +29,7 @@ def check_attention(target, batch, tokens, heads, head_size, extras=True):
         weights["attn.relative_position_index"] = np.random.default_rng(2).integers(0, 41, (tokens, tokens))
     x = normal(batch, tokens, dim)
     actual = target.stage("qkv_attention", weights, heads=heads, scale=scale, epsilon=1e-3, residual=int(extras))(x)
-    exact, x = exact_weights(target, weights), x.astype(np.float64)
+    exact, x = exact_weights(target, weights, heads), x.astype(np.float64)
     normed = reference.layer_norm(exact, "norm1", x, 1e-3) if extras else x
     expected = reference.qkv_attention(exact, "attn", normed, heads, scale) * exact.get("gamma_1", 1)
     assert_close(target, actual - x * extras, expected)

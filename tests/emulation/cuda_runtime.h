@@ -54,6 +54,7 @@ inline void __syncwarp() { emulation::shuffle_xor(0, 0); }
 inline float __shfl_xor_sync(unsigned, float value, int distance) {
   return emulation::shuffle_xor(value, distance);
 }
+inline void atomicAdd(unsigned long long* sum, unsigned long long term) { *sum += term; }
 inline int min(int x, int y) { return x < y ? x : y; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float x, float y) { return x / y; }
@@ -72,7 +73,6 @@ enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor, cudaDevAttrComputeCapab
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
-enum { cudaHostAllocMapped };
 using cudaStream_t = struct Stream*;
 using cudaEvent_t = double*;
 
@@ -89,8 +89,7 @@ cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 cudaError_t cudaMalloc(void** memory, size_t bytes);
 cudaError_t cudaFree(void* memory);
-cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned flags);
-cudaError_t cudaFreeHost(void* memory);
+cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
@@ -105,7 +104,6 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 namespace emulation {
 int capability();
 void count_launch(cudaStream_t stream);
-float injected_error();
 size_t library_version();
 cudaError_t allow_shared_bytes(void* kernel, size_t bytes);
 cudaError_t launch(void* kernel, const cudaLaunchConfig_t& config,

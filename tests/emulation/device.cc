@@ -11,7 +11,7 @@ namespace {
 struct State {
   int64_t reversed;   // the order of blocks, warps and lanes
   int64_t capturing;  // whether every stream but the default is being captured
-  int64_t faulty;     // whether cuBLASLt's results are slightly off
+  int64_t faulty;     // whether the results of cuBLASLt and of AMX are off
   int64_t library_version = 120600;
   int64_t launches, default_stream_launches, allocations, synchronisations, current_device;
 } state;
@@ -113,10 +113,10 @@ cudaError_t cudaFree(void* memory) {
   return cudaSuccess;
 }
 
-cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
-  return cudaMalloc(memory, bytes);
+cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t) {
+  std::memset(memory, value, bytes);
+  return cudaSuccess;
 }
-cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t) {

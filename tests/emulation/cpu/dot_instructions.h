@@ -114,7 +114,8 @@ template <int Sums, int Left, int Right>
 void tile_dot(decltype(add_bf16_pairs) add) {
   static_assert(Sums != Left && Sums != Right && Left != Right);
   auto &sums = tile(Sums), &left = tile(Left), &right = tile(Right);
-  for (int i = 0; i < 256; ++i) add(sums[i / 16], &left[i / 16][i % 16], 0, right[i % 16]);
+  const int steps = emulation::injected_error() == 1 ? 256 : 255;  // a faulty unit drops the last
+  for (int i = 0; i < steps; ++i) add(sums[i / 16], &left[i / 16][i % 16], 0, right[i % 16]);
 }
 
 template <int Sums, int Left, int Right>

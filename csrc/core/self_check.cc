@@ -1,17 +1,13 @@
-#include "cuda/self_check.h"
+#include "core/self_check.h"
 
 #include <cmath>
 #include <list>
 #include <random>
 
-#include "core/model.h"
-#include "cpu/backend.h"
-#include "cuda/runtime.h"
-
-namespace fused_vit::cuda {
+namespace fused_vit::self_check {
 namespace {
 
-// 65 tokens: two blocks of queries and two stages of keys, the second of each nearly empty.
+// 65 tokens: several blocks of queries and of keys on either device, the last nearly empty.
 constexpr int kDim = 128, kHidden = 192, kImages = 2, kPatch = 8, kSide = 8 * kPatch;
 
 class TinyModel {
@@ -62,8 +58,12 @@ class TinyModel {
   std::list<std::vector<float>> values_;
 };
 
-// Relative L2. The two sides round at different points, so they agree only to the precision's
-// error.
+const TinyModel& tiny() {
+  static const TinyModel model;
+  return model;
+}
+
+// Relative L2. Two kernels round at different points, so they agree only to the precision's error.
 double tolerance(Precision precision) {
   if (precision == Precision::kFp32) return 1e-5;
   if (precision == Precision::kBf16x3) return 1e-4;
@@ -73,43 +73,38 @@ double tolerance(Precision precision) {
 
 }  // namespace
 
-void check_against_cpu(std::unique_ptr<Backend> backend, int device, const Choice& choice) {
-  const OnDevice on_device(device);
-  const TinyModel tiny;
+std::unique_ptr<Model> build(std::unique_ptr<Backend> backend, Precision precision) {
+  return tiny().build(std::move(backend), precision);
+}
+
+fv_call call() {
   fv_call call{};
-  call.input = make_tensor(tiny.pixels.data(), FV_FLOAT32, {kImages, 1, kSide, kSide});
+  call.input = make_tensor(tiny().pixels.data(), FV_FLOAT32, {kImages, 1, kSide, kSide});
   call.threads = 1;
+  return call;
+}
 
-  const auto on_cpu = tiny.build(
-      cpu::make_backend(cpu::choose_kernels(choice.precision, FV_FLOAT32, "")), choice.precision);
-  const fv_plan plan = on_cpu->plan(call);
+std::vector<float> run_on_host(const Model& model) {
+  const fv_plan plan = model.plan(call());
   std::vector<char> workspace(plan.workspace_bytes);
-  std::vector<float> expected(kImages * plan.shape[1] * kDim), actual(expected.size(), NAN);
-  on_cpu->run(call, expected.data(), workspace.data(), workspace.size());
+  std::vector<float> output(kImages * plan.shape[1] * kDim, NAN);
+  model.run(call(), output.data(), workspace.data(), workspace.size());
+  return output;
+}
 
-  const auto on_gpu = tiny.build(std::move(backend), choice.precision);
-  const auto pixels = upload(tiny.pixels), output = upload(actual);
-  call.input.data = pixels.get();
-  const size_t bytes = on_gpu->plan(call).workspace_bytes;
-  const auto device_workspace = allocate<char>(bytes);
-  on_gpu->run(call, output.get(), device_workspace.get(), bytes);
-  copy(actual.data(), output.get(), actual.size() * sizeof(float));
-
-  // The worst token, so that a wrong corner can't hide among right ones.
+// By token, so that a wrong corner can't hide among right ones.
+std::optional<double> mismatch(const std::vector<float>& actual, const std::vector<float>& expected,
+                               Precision precision) {
   for (size_t token = 0; token < expected.size(); token += kDim) {
     double difference = 0, size = 0;
     for (size_t i = token; i < token + kDim; ++i) {
       difference += std::pow(actual[i] - expected[i], 2);
       size += std::pow(expected[i], 2);
     }
-    if (const double error = std::sqrt(difference / size);
-        !(error <= tolerance(choice.precision))) {
-      throw std::runtime_error(join("The ", choice.kernel, " kernels failed their self-check in ",
-                                    name_of(choice.precision), " on GPU ", device,
-                                    ": they differ from the CPU by ", error,
-                                    ". Use another precision or the CPU, and please report this."));
-    }
+    const double error = std::sqrt(difference / size);
+    if (!(error <= tolerance(precision))) return error;
   }
+  return std::nullopt;
 }
 
-}  // namespace fused_vit::cuda
+}  // namespace fused_vit::self_check
