@@ -9,7 +9,7 @@ NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt setup.py pyproject.tom
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
 .PHONY: bench bench-peers sweep test test-cuda test-faults test-slow test-install test-aarch64 fuzz \
-	cuda-build cuda-build-sm70 gpu-check lint format
+	cuda-build cuda-build-sm70 gpu-check wheel lint format
 
 bench: $(VENV)/.package
 	@$(RUN) -m paddle_fused_vit.bench $(ARGS)
@@ -58,6 +58,12 @@ cuda-build-sm70: $(VENV)/.test
 		-DCUDAToolkit_ROOT=$(abspath build/cuda12) -DCMAKE_CUDA_FLAGS=-Xptxas=-warn-spills,-Werror
 	$(BIN)/cmake --build build/sm70
 
+# For this Python, without CUDA, and for the glibc of this machine or a newer one.
+wheel: $(VENV)/.wheel
+	rm -rf build/wheel
+	FUSED_VIT_CUDA=0 $(BIN)/uv build --quiet --python $(BIN)/python --out-dir build/wheel
+	$(RUN) -m auditwheel repair --wheel-dir dist build/wheel/*.whl
+
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
@@ -76,12 +82,12 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check uv
 
-$(VENV)/.bench $(VENV)/.test $(VENV)/.peers: $(VENV)/.%: requirements/%.txt | $(BIN)/uv
+$(VENV)/.bench $(VENV)/.test $(VENV)/.peers $(VENV)/.wheel: $(VENV)/.%: requirements/%.txt | $(BIN)/uv
 	$(INSTALL) -r $<
 	@touch $@
 
 $(VENV)/.package: $(VENV)/.bench $(NATIVE)
 	@echo "Compiling the kernels, which takes about a minute."
 	$(INSTALL) --no-deps paddleclas==2.6.0
-	$(INSTALL) --reinstall-package paddle_fused_vit --editable .
+	$(INSTALL) --reinstall-package paddle_fused_vit --editable '.[paddleclas-deps]'
 	@touch $@

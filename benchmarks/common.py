@@ -8,6 +8,7 @@ from paddle_fused_vit.bench.case import Case
 from paddle_fused_vit.bench.engines import Engine
 from paddle_fused_vit.cli import bench
 from paddle_fused_vit.cli.terminal import console
+from paddle_fused_vit.files import write_text
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -18,4 +19,4 @@ def run_case(title: str, case: Case, engines: Sequence[Engine], rounds: int) -> 
 
 
 def save(path: Path, **fields: Any) -> None:
-    path.write_text(json.dumps({"machine": report.machine(), **fields}, indent=1) + "\n")
+    write_text(path, json.dumps({"machine": report.machine(), **fields}, indent=1) + "\n")

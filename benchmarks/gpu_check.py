@@ -26,6 +26,7 @@ from timm_model import build_timm  # noqa: E402
 
 from paddle_fused_vit import reference, zoo  # noqa: E402
 from paddle_fused_vit.description import PRECISIONS, describe_encoder, packed_names  # noqa: E402
+from paddle_fused_vit.files import write_text  # noqa: E402
 from paddle_fused_vit.random_weights import random_weights  # noqa: E402
 from paddle_fused_vit.spec import ViT  # noqa: E402
 
@@ -240,7 +241,7 @@ def main() -> None:
         except Exception as error:  # time on a GPU is scarce, so the other steps still run
             traceback.print_exc()
             document[step] = f"FAILED: {error}"
-        path.write_text(json.dumps(document, indent=1) + "\n")
+        write_text(path, json.dumps(document, indent=1) + "\n")
     print(f"Wrote {path}")
     sys.exit(any(str(document[step]).startswith("FAILED") for step in arguments.steps))
 

@@ -14,6 +14,7 @@ from common import RESULTS, run_case, save
 from paddle_fused_vit import zoo
 from paddle_fused_vit.bench.case import Case
 from paddle_fused_vit.bench.engines import STOCK, fused
+from paddle_fused_vit.files import replacing
 from paddle_fused_vit.native import core
 from paddle_fused_vit.random_weights import random_weights
 from paddle_fused_vit.spec import ViT
@@ -150,7 +151,8 @@ def draw(path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xlim=(0, 1.4 * max(record["ratio"] for record in records)), ylim=(len(records) - 0.4, -0.6))
     axes.set_xlabel("Speed over the fastest peer on {processor}".format(**document["machine"]))
-    figure.savefig(path.with_suffix(".svg"), metadata={"Date": None})
+    with replacing(path.with_suffix(".svg")) as unfinished:
+        figure.savefig(unfinished, metadata={"Date": None})
 
 
 def main() -> None:

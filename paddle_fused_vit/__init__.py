@@ -3,10 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .installed import installed_folder
+
+if _installed := installed_folder():
+    __path__ = [_installed]
+
 from .zoo import ZOO
 
 if TYPE_CHECKING:
-    from .images import find_images
+    from .finding import find_images
     from .nn import ops
     from .nn.factories import load, register
     from .nn.fuse import fuse
@@ -26,7 +31,7 @@ _HOMES = {
     "Predictor": ".predictor",
     "Preprocessing": ".processing",
     "Postprocessing": ".processing",
-    "find_images": ".images",
+    "find_images": ".finding",
     "info": ".runtime",
     "set_num_threads": ".runtime",
 } | {f"Fused_{name}": ".nn.factories" for name in ZOO}

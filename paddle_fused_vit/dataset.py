@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .images import find_images
+from .files import user_path
+from .finding import find_images
 from .spec import Array
 from .text import numbered_lines, read_text, unquoted
 
@@ -26,11 +27,11 @@ class Sample:
 
 def read_samples(source: Path, root: Path | None = None) -> list[Sample]:
     """A list's paths start from `root`, which defaults to its own folder."""
-    source = source.expanduser()
+    source = user_path(source)
     if not source.exists():
         raise FileNotFoundError(f"There is no list or folder {source}.")
     if not source.is_dir():
-        return _read_list(source, source.parent if root is None else root.expanduser())
+        return _read_list(source, source.parent if root is None else user_path(root))
     if root is not None:
         raise ValueError(f"A root folder goes with a list, but {source} is a folder.")
     samples = []

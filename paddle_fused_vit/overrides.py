@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeAlias
 
+from .files import user_path
 from .labels import Names, for_classes, read_labels, to_names
 from .processing import Postprocessing, Preprocessing, Processing, per_channel
 from .spec import Shape
@@ -36,9 +36,7 @@ class Overrides:
     ) -> "Overrides":
         names = None
         if labels is not None:
-            names = (
-                read_labels(Path(labels).expanduser()) if isinstance(labels, str | os.PathLike) else to_names(labels)
-            )
+            names = read_labels(user_path(labels)) if isinstance(labels, str | os.PathLike) else to_names(labels)
         if not isinstance(preprocessing, Preprocessing | Mapping | None):
             raise TypeError(
                 f"preprocessing is a Preprocessing or a dict, not {preprocessing!r}. A config goes in arch."

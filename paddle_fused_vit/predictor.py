@@ -5,7 +5,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -15,8 +15,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from . import backends, sources
+from .decode_pool import DecodePool
 from .description import check_precision
-from .images import UnreadableImageError, find_images, name_of, prepare, snapshot
+from .files import user_path
+from .finding import find_images, name_of
+from .images import UnreadableImageError
 from .notice import notify
 from .onnx import options
 from .overrides import (
@@ -51,7 +54,7 @@ def is_onnx(source: Any) -> bool:
 class Predictor:
     """`source` is whatever `load` takes, a Paddle layer, or an .onnx file of ours.
 
-    Pictures are a path, a folder, bytes, a PIL image, an RGB array, or any list of these.
+    Pictures are a path, a folder, bytes, an open file, a PIL image, an RGB array, or any list of these.
     `preprocessing` and `postprocessing` replace the model's own, or as dicts some of their fields.
     """
 
@@ -75,19 +78,19 @@ class Predictor:
         for name, value in (("batch_size", batch_size), ("threads", threads)):
             if value is not None and not 1 <= value <= 1 << 16:
                 raise ValueError(f"{name} must be 1 to 65536, but is {value}.")
-        self._overrides = overrides = Overrides.of(labels, preprocessing, postprocessing)
+        overrides = Overrides.of(labels, preprocessing, postprocessing)
         self.threads = threads or _ray_share()
         named = isinstance(source, str | os.PathLike)
         self._backend: backends.Backend
         if is_onnx(source):
             if not (arch is None and img_size is None and prefix is None):
                 raise ValueError("An ONNX file takes no arch, img_size or prefix. Pass them when exporting it.")
-            self._backend = backends.OnnxBackend(
-                Path(source).expanduser(), precision, provider, self.threads, batch_size
-            )
+            self._backend = backends.OnnxBackend(user_path(source), precision, provider, self.threads, batch_size)
         else:
             vit = at_picture_size(sources.read(source, arch, img_size, prefix, overrides))
             self._backend = backends.fused_backend(vit, precision, provider, self.threads)
+            if not named:  # the layer may change, so a pickle gets the weights as they are now
+                source, arch, img_size, prefix = vit, None, None, None
             del vit
             release_free_memory()
         self.class_num = self._backend.class_num
@@ -97,9 +100,9 @@ class Predictor:
         self.preprocessing, self.labels = self.processing.preprocessing, self.processing.labels
         self.batch_size = batch_size or self._backend.batch_size
         if named and not sources.is_name(os.fspath(source)):
-            source = Path(source).expanduser().absolute()
-        if isinstance(arch, str | os.PathLike) and Path(arch).expanduser().is_file():
-            arch = Path(arch).expanduser().absolute()
+            source = user_path(source).absolute()
+        if isinstance(arch, str | os.PathLike) and user_path(arch).is_file():
+            arch = user_path(arch).absolute()
         self._source = {"source": source, "arch": arch, "img_size": img_size, "prefix": prefix}
         self._settings = {"precision": precision, "provider": provider, "batch_size": batch_size, "threads": threads}
 
@@ -119,10 +122,8 @@ class Predictor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A file or name is read again where this is unpickled. A layer's weights travel with it."""
-        named = isinstance(self._source["source"], str | os.PathLike)
-        source = self._source if named else {"source": sources.read(**self._source, overrides=self._overrides)}
         stated = self.processing._asdict() | {"labels": self.labels if self.labels and self.class_num else None}
-        return partial(type(self), **source, **self._settings, **stated), ()  # type: ignore[arg-type]
+        return partial(type(self), **self._source, **self._settings, **stated), ()  # type: ignore[arg-type]
 
     def predict(self, images: Any, topk: int | None = None, on_error: OnError = "raise") -> list[dict[str, Any]]:
         """For each picture: class_ids, scores, label_names and filename. Skipped pictures are left out.
@@ -200,11 +201,11 @@ class Predictor:
             options.check_choice("on_error", on_error, ("raise", "skip"))
         waiting = find_images(images)
         ahead: deque[tuple[str | None, Future[Array]]] = deque()
-        pool = ThreadPoolExecutor(self.threads or min(os.cpu_count() or 1, 16), "decode")
+        pool = DecodePool(self.preprocessing, self.threads or min(os.cpu_count() or 1, 16))
         try:
             while True:
                 for image in islice(waiting, 2 * self.batch_size - len(ahead)):
-                    ahead.append((name_of(image), pool.submit(prepare, snapshot(image), self.preprocessing)))
+                    ahead.append((name_of(image), pool.submit(image)))
                 if not ahead:
                     return
                 batch = [ahead.popleft() for _ in range(min(self.batch_size, len(ahead)))]
@@ -214,7 +215,7 @@ class Predictor:
                 for (name, _), array in zip(batch, pixels, strict=True):
                     yield name, None if array is None else next(results)
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.close()
 
 
 def _outcome(future: Future[Array], on_error: OnError) -> Array | None:

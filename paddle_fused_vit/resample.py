@@ -22,12 +22,22 @@ def taps(source: int, target: int, interpolation: str, kept: slice = slice(None)
     return pixels.clip(0, source - 1), weights.astype(np.float32)
 
 
-def resize_as_opencv(pixels: Array, size: tuple[int, int], interpolation: str, rows: slice, columns: slice) -> Array:
-    """Those rows and columns of cv2.resize's result, for uint8 [height, width, channels]."""
-    ys, y_weights = taps(pixels.shape[0], size[0], interpolation, rows)
-    xs, x_weights = taps(pixels.shape[1], size[1], interpolation, columns)
+def _read_rows(image: Image.Image, rows: Array) -> Array:
+    """uint8 [*rows.shape, width, channels]. Few of a large picture's rows are needed, and its array is two copies."""
+    if image.height > 4 * rows.size:
+        strips = b"".join(image.crop((0, y, image.width, y + 1)).tobytes() for y in rows.ravel().tolist())
+        return np.frombuffer(strips, np.uint8).reshape(*rows.shape, image.width, -1)
+    return np.asarray(image).reshape(image.height, image.width, -1)[rows]
+
+
+def resize_as_opencv(
+    image: Image.Image, size: tuple[int, int], interpolation: str, rows: slice, columns: slice
+) -> Array:
+    """Those rows and columns of cv2.resize's result, as [height, width, channels]."""
+    ys, y_weights = taps(image.height, size[0], interpolation, rows)
+    xs, x_weights = taps(image.width, size[1], interpolation, columns)
     used, places = np.unique(xs, return_inverse=True)  # few of a large picture's columns
-    pixels, places = pixels[ys].take(used, axis=2), places.reshape(xs.shape)
+    pixels, places = _read_rows(image, ys).take(used, axis=2), places.reshape(xs.shape)
     if interpolation == "bicubic":
         pixels = np.einsum("it,itjc->ijc", y_weights, pixels.astype(np.float32))
         by_column = np.ascontiguousarray(pixels.transpose(1, 2, 0))[places]

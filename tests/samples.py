@@ -1,5 +1,6 @@
 """Models and photographs that need no Paddle."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -43,3 +44,8 @@ def damaged(data, chance):
             [chance.randbytes(chance.randrange(3)), bytes([chance.choice(data)])]
         )
     return bytes(data[: chance.randrange(len(data))] if chance.random() < 0.1 else data)
+
+
+def code_blocks(name, language):
+    """Of one of the project's documents."""
+    return re.findall(rf"```{language}\n(.*?)```", (Path(__file__).parents[1] / name).read_text(), re.S)

@@ -155,7 +155,7 @@ def test_export_inspect_and_compare(command):
 
 def test_doctor(command, monkeypatch):
     assert "ok      Paddle ops:   built and tested" in command("doctor").out
-    monkeypatch.setattr("paddle_fused_vit.onnx.session.installed_wheels", lambda: ["onnxruntime", "onnxruntime-gpu"])
+    monkeypatch.setattr("paddle_fused_vit.onnx.providers.installed_wheels", lambda: ["onnxruntime", "onnxruntime-gpu"])
     assert "PROBLEM ONNX Runtime: onnxruntime and onnxruntime-gpu are both installed" in command("doctor", status=1).out
 
 

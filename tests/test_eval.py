@@ -142,7 +142,7 @@ def test_ctrl_c_keeps_the_precisions_that_are_done(run, monkeypatch):
         (f"{PATHS[0]} 0,1", [], "Line 2 of data/list.txt must have one class for this model"),
         ("gone.png 1", [], "Line 2 of data/list.txt names data/gone.png, which is not there"),
         ("", ["--root", "elsewhere"], "Is the root folder elsewhere?"),
-        ("", ["--json", "data/list.txt"], "so it is not replaced"),
+        ("", ["--json", "data/list.txt"], "is one of the inputs"),
         ("", ["--json", "config.json"], "so it is not replaced"),
     ],
     ids=range(8),

@@ -1,26 +1,20 @@
-"""Imports point one way, and the README's examples run."""
+"""Imports point one way, and both READMEs have the same examples."""
 
 import ast
-import os
-import pickle
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from samples import CAT
-
-from paddle_fused_vit import zoo
-from paddle_fused_vit.random_weights import random_weights
+from samples import code_blocks
 
 ROOT = Path(__file__).parents[1]
 # A module may import from its own line and from those above it.
 LAYERS = [
-    "processing notice text",
+    "installed processing notice signals text",
+    "files",
     "spec labels",
     "zoo reference resample description random_weights quantized overrides evaluation",
-    "images sources native dataset",
+    "finding decoding images decode_pool sources native dataset",
     "runtime",
     "nn onnx",
     "backends",
@@ -63,39 +57,10 @@ def test_cxx_includes_point_one_way():
         assert path.parent.name != "cuda" or path.name == "ptx.h" or not re.search(r"\basm\b", text), path
 
 
-def blocks(name, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / name).read_text(), re.S)
-
-
-def test_the_readmes_examples(tmp_path):
-    """PaddleClas's cache holds made-up weights in the place of the published ones."""
-    cache = tmp_path / ".paddleclas/weights"
-    cache.mkdir(parents=True)
-    (cache / "ViT_base_patch16_224_pretrained.pdparams").write_bytes(
-        pickle.dumps(random_weights(zoo.spec_of("ViT_base_patch16_224")))
-    )
-    (tmp_path / "photo.jpg").write_bytes(Path(CAT).read_bytes())
-    (tmp_path / ".cache").symlink_to(Path.home() / ".cache")
-    options = {
-        "cwd": tmp_path,
-        "env": os.environ | {"HOME": str(tmp_path)},
-        "check": True,
-        "text": True,
-        "stdout": subprocess.PIPE,
-    }
-    subprocess.run([sys.executable, "-c", "\n".join(blocks("README.md", "python"))], **options)
-    commands = [
-        line
-        for block in blocks("README.md", "sh")
-        for line in block.splitlines()
-        if line.startswith("paddle-fused-vit")
-    ]
-    assert " cat" in subprocess.run(["sh", "-ec", "\n".join(commands)], **options).stdout
-
-
 @pytest.mark.parametrize("language", ["python", "sh"])
 def test_the_chinese_readme_has_the_same_examples(language):
     english, chinese = (
-        [re.sub(r" *#.*", "", block) for block in blocks(name, language)] for name in ("README.md", "README.zh-CN.md")
+        [re.sub(r" *#.*", "", block) for block in code_blocks(name, language)]
+        for name in ("README.md", "README.zh-CN.md")
     )
     assert english and english == chinese

@@ -9,7 +9,8 @@ import numpy as np
 
 from .. import sources, zoo
 from ..dataset import Sample, read_samples
-from ..images import find_images, prepare
+from ..finding import find_images
+from ..images import prepare
 from ..overrides import Overrides
 from ..random_weights import random_weights
 from ..spec import Array, ViT

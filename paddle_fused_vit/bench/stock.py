@@ -31,7 +31,7 @@ def build_stock(vit: ViT, model: str | None) -> Any:
     if name is None:
         raise UnavailableError(f"{model or 'no PaddleClas model'} {'does not run' if model else 'runs'} these weights")
     if find_spec("paddleclas") is None:
-        raise UnavailableError("not installed: pip install paddleclas (see docs/performance.md for Python 3.12 and up)")
+        raise UnavailableError("not installed: see the README's first two commands")
     import paddle
     from paddleclas.ppcls import arch
 

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+from ..signals import stoppable
 from .arguments import make_parser
 
 
+@stoppable()
 def main(argv: Sequence[str] | None = None, **extras: Any) -> int:
     arguments = make_parser().parse_args(argv)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")

@@ -1,9 +1,9 @@
 import json
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
-from pathlib import Path
 from typing import Any
 
 from ..description import PRECISIONS
+from ..files import user_path
 from ..onnx import options
 from ..processing import ACTIVATIONS
 
@@ -43,7 +43,9 @@ def _add_source(parser: ArgumentParser, also: str = "") -> None:
 
 def _add_classes(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("to override the model's own labels and postprocessing")
-    group.add_argument("--labels", type=Path, help='a file of "index name" lines or of one name a line, JSON or YAML')
+    group.add_argument(
+        "--labels", type=user_path, help='a file of "index name" lines or of one name a line, JSON or YAML'
+    )
     group.add_argument("--postprocessing", choices=ACTIVATIONS, help="what makes scores of the logits")
     group.add_argument("--threshold", type=float, help="report every class whose score reaches this")
 
@@ -92,20 +94,22 @@ def make_parser() -> ArgumentParser:
     _add_pictures(predict)
     _add_classes(predict)
     predict.add_argument("--topk", type=positive, help="default: as the model's config says, or 5")
-    predict.add_argument("-o", "--output", type=Path, help="a .jsonl or .csv file")
+    predict.add_argument("-o", "--output", type=user_path, help="a .jsonl or .csv file")
     predict.add_argument("--format", choices=("table", "jsonl", "csv"), help="default: by the suffix, or a table")
 
     embed = command("embed", ".pictures", "Write a feature vector for each picture.")
     _add_pictures(embed)
     embed.add_argument("--normalize", action=BooleanOptionalAction, help="to unit length; default: as its config says")
-    embed.add_argument("-o", "--output", type=Path, help="a .npz, .jsonl or .csv file")
+    embed.add_argument("-o", "--output", type=user_path, help="a .npz, .jsonl or .csv file")
     embed.add_argument("--format", choices=("npz", "jsonl", "csv"), help="default: by the suffix, or JSON Lines")
 
     evaluate = command("eval", ".evaluate", "Measure accuracy and speed on labelled pictures.", "evaluate")
     _add_runner(evaluate)
     _add_classes(evaluate)
-    evaluate.add_argument("pictures", type=Path, metavar="list", help='"path label" lines, or a folder for each class')
-    evaluate.add_argument("--root", type=Path, help="where the list's paths start; default: its own folder")
+    evaluate.add_argument(
+        "pictures", type=user_path, metavar="list", help='"path label" lines, or a folder for each class'
+    )
+    evaluate.add_argument("--root", type=user_path, help="where the list's paths start; default: its own folder")
     evaluate.add_argument("--precision", choices=PRECISIONS, nargs="+", help="beside fp32; default: bf16, int8")
     _add_json(evaluate)
 
@@ -128,7 +132,7 @@ def make_parser() -> ArgumentParser:
     export = command("export", ".onnx_files", "Write a checked ONNX file.")
     _add_source(export)
     _add_classes(export)
-    export.add_argument("-o", "--output", type=Path, required=True)
+    export.add_argument("-o", "--output", type=user_path, required=True)
     export.add_argument("--precision", choices=options.PRECISIONS, default="fp32")
     export.add_argument("--batch-size", type=positive, help="default: dynamic")
     export.add_argument("--outputs", choices=options.OUTPUTS, nargs="+", default=options.DEFAULT_OUTPUTS)
@@ -139,7 +143,7 @@ def make_parser() -> ArgumentParser:
     inspect.add_argument("--profile", action="store_true", help="also time each kind of op on the CPU")
     compare = command("compare", ".onnx_files", "Run an ONNX file on each available provider.")
     for subparser in (inspect, compare):
-        subparser.add_argument("file", type=Path)
+        subparser.add_argument("file", type=user_path)
         subparser.add_argument("--batch", type=positive, default=1, help="where the file leaves it open")
 
     command("doctor", ".doctor", "Check the installation, and build the Paddle ops ahead of time.")

@@ -35,7 +35,7 @@ def bench(arguments: Namespace, peers: Sequence[engines.Engine] = ()) -> None:
         raise ValueError("--images needs --weights: random weights say nothing about pictures.")
     if arguments.profile and arguments.device != "cpu":
         raise ValueError("--profile times the CPU's stages, so it can't go with --device gpu.")
-    check_json_target(arguments.json)
+    check_json_target(arguments)
     precisions = arguments.precision or (PRECISIONS[1:] if arguments.images else ("auto", "bf16", "int8"))
     precisions = list(dict.fromkeys(["fp32"] * bool(arguments.images) + list(precisions)))
     interfaces = ("eager", "static") if arguments.static else ("eager",)

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from .. import reference, zoo
-from ..onnx import session
+from ..onnx import providers
 from ..random_weights import random_weights
 from ..runtime import info, installed_version
 from ..spec import ViT
@@ -44,9 +44,9 @@ def _needs_paddle_and_kernels() -> None:
 
 def _compiler() -> str:
     _needs_paddle_and_kernels()
-    from ..nn import glue
+    from ..nn import op_cache
 
-    if found := shutil.which(glue.compiler()[0]):
+    if found := shutil.which(op_cache.compiler()[0]):
         return found
     raise _OptionalError("none. Only building the ops needs one: install g++, or set CXX")
 
@@ -66,10 +66,10 @@ def _run_tiny_model(device: str) -> None:
 
 def _ops() -> str:
     _needs_paddle_and_kernels()
-    from ..nn import glue
+    from ..nn import op_cache
 
     _run_tiny_model("cpu")
-    return f"built and tested, in {glue.library_path()}"
+    return f"built and tested, in {op_cache.library_path()}"
 
 
 def _cuda() -> str:
@@ -84,11 +84,13 @@ def _cuda() -> str:
 
 
 def _onnx_runtime() -> str:
-    if conflict := session.wheel_conflict():
+    if conflict := providers.wheel_conflict():
         raise RuntimeError(conflict)
     if find_spec("onnxruntime") is None:
         raise _OptionalError("not installed. Checking and running ONNX files needs it: pip install onnxruntime")
-    return f"{installed_version(*session.installed_wheels())}, with providers {', '.join(session.listed_providers())}"
+    return (
+        f"{installed_version(*providers.installed_wheels())}, with providers {', '.join(providers.listed_providers())}"
+    )
 
 
 _CHECKS: dict[str, Callable[[], str]] = {

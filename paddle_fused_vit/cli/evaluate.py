@@ -68,7 +68,7 @@ def _run(predictor: Predictor, judge: Judge, paths: list[str], title: str) -> tu
 
 
 def evaluate(arguments: Namespace) -> int:
-    check_json_target(arguments.json)
+    check_json_target(arguments)
     samples = listed = read_samples(arguments.pictures, arguments.root)
     results: list[dict[str, Any]] = []
     baseline: dict[str | None, Array] = {}

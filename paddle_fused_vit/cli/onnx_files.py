@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from ..onnx import analysis
 from ..onnx.export import export_onnx
-from ..onnx.session import ProviderError
+from ..onnx.providers import ProviderError
 from .arguments import stated_processing
 from .terminal import console, printable, table
 

@@ -1,17 +1,19 @@
 """predict and embed."""
 
 import io
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..images import UnreadableImageError, find_images
+from ..finding import find_images
+from ..images import UnreadableImageError
 from ..predictor import Predictor
 from .arguments import stated_processing
 from .terminal import printable, progress
-from .writers import Record, with_ranks, writer
+from .writers import Record, check_target, save, with_ranks
 
 
 def _output_kind(arguments: Namespace, default: str, suffixes: tuple[str, ...]) -> str:
@@ -22,12 +24,8 @@ def _output_kind(arguments: Namespace, default: str, suffixes: tuple[str, ...]) 
         return arguments.format or default
     if not arguments.format and path.suffix.lower()[1:] not in suffixes:
         raise ValueError(f"The output must end in .{' or .'.join(suffixes)}, or have a --format, but is {path}.")
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"The output must be a file in a folder that exists, but is {path}.")
-    if path.is_file() and path.suffix.lower()[1:] not in suffixes:  # it may be a picture or the model
+    if path.is_file() and path.resolve().suffix.lower()[1:] not in suffixes:  # it may be a picture or the model
         raise ValueError(f"{path} exists and is no .{' or .'.join(suffixes)} file, so it is not replaced.")
-    if path.exists() and (labels := getattr(arguments, "labels", None)) and labels.exists() and path.samefile(labels):
-        raise ValueError(f"{path} is one of the inputs, so it can't be the output.")
     return arguments.format or path.suffix.lower()[1:]
 
 
@@ -38,8 +36,10 @@ def _open_predictor(arguments: Namespace) -> Predictor:
 
 def _run(arguments: Namespace, kind: str, results: Callable[[Predictor, list[str], Any], Iterator[Record]]) -> int:
     paths = list(find_images(arguments.images))
-    if not any(Path(path).exists() for path in paths):
-        raise FileNotFoundError(f"There is no file or folder {paths[0]}.")
+    if not any(map(os.path.exists, paths)):
+        raise FileNotFoundError(f"There is no file or folder {paths[0] or 'with an empty name'}.")
+    if arguments.output:
+        check_target(arguments.output, arguments, paths)
     predictor, failures = _open_predictor(arguments), 0
 
     def skip(error: UnreadableImageError) -> None:
@@ -48,16 +48,19 @@ def _run(arguments: Namespace, kind: str, results: Callable[[Predictor, list[str
         print(printable(str(error)), file=sys.stderr)
         bar.advance(task)
 
+    def counted(records: Iterator[Record]) -> Iterator[Record]:
+        for record in records:
+            yield record
+            bar.advance(task)
+
     records = results(predictor, paths, skip)
     print(printable(str(predictor.processing)), file=sys.stderr)
     print(f"{len(paths)} picture{'s' * (len(paths) != 1)} on {predictor.runs_on}", file=sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", newline="")
-    with progress(rate=True) as bar, writer(kind, arguments.output) as write:
+    with progress(rate=True) as bar:
         task = bar.add_task("", total=len(paths))
-        for record in records:
-            write(record)
-            bar.advance(task)
+        save(kind, arguments.output, counted(records))
     if failures:
         print(f"{failures} of {len(paths)} could not be read.", file=sys.stderr)
     return int(failures > 0)

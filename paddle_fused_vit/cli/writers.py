@@ -1,17 +1,21 @@
-"""Results in each format, one at a time, so that whatever was finished is on disk."""
+"""Results in each format, one at a time, so that whatever was finished can be kept."""
 
 import csv
 import json
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
 import numpy as np
 
+from ..files import check_output, replacing, user_path, write_text
+from ..signals import uninterrupted
 from .terminal import printable
 
 Record: TypeAlias = dict[str, Any]
@@ -55,13 +59,18 @@ def _write_table(file: TextIO, record: Record, first: bool) -> None:
     file.write("\n".join([printable(record["filename"]), *lines, ""]))
 
 
-def check_json_target(target: str | None) -> None:
-    """Before the work, so that none of it is lost. Models have JSON files too, so only a report is replaced."""
-    if target is None or target == "-":
+def check_target(path: Path, arguments: Namespace, pictures: Iterable[str] = ()) -> None:
+    if not path.parent.is_dir():
+        raise ValueError(f"The output must be a file in a folder that exists, but is {path}.")
+    others = (value for key, value in vars(arguments).items() if key not in ("output", "json"))
+    check_output(path, chain(others, pictures))
+
+
+def check_json_target(arguments: Namespace) -> None:
+    """Models have JSON files too, so only a report is replaced."""
+    if arguments.json in (None, "-"):
         return
-    path = Path(target)
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"--json must be a file in a folder that exists, but is {path}.")
+    check_target(path := user_path(arguments.json), arguments)
     if path.is_file():
         with path.open("rb") as file:
             if not re.match(rb'\Z|\{\s*"(command|pictures)":', file.read(20)):
@@ -72,7 +81,7 @@ def write_json(target: str | None, document: Record) -> None:
     if target == "-":
         print(json.dumps(document, indent=1))
     elif target:
-        Path(target).write_text(json.dumps(document, indent=1) + "\n")
+        write_text(user_path(target), json.dumps(document, indent=1) + "\n")
 
 
 @contextmanager
@@ -87,39 +96,47 @@ def _npz(path: Path) -> Iterator[Callable[[Record], None]]:
             width = spool.write(record["vector"].tobytes()) // 4
             names.append(record["filename"])
 
-        try:
-            yield write
-        finally:
-            if names:
-                spool.flush()
-                with path.open("wb") as file:
-                    np.savez(
-                        file, filenames=names, vectors=np.memmap(spool, np.float32, "r", shape=(len(names), width))
-                    )
+        yield write
+        spool.flush()
+        if names:
+            with path.open("wb") as file:
+                np.savez(file, filenames=names, vectors=np.memmap(spool, np.float32, "r", shape=(len(names), width)))
 
 
 @contextmanager
-def writer(kind: str, path: Path | None) -> Iterator[Callable[[Record], None]]:
-    """An existing file is replaced only once there is a result to put in it."""
-    if kind == "npz":
-        assert path is not None
-        with _npz(path) as write_vector:
-            yield write_vector
-        return
+def _lines(kind: str, path: Path | None) -> Iterator[Callable[[Record], None]]:
     write_record = {"csv": _write_csv, "jsonl": _write_jsonl, "table": _write_table}[kind]
-    file: TextIO | None = None
+    encoding = "utf-8-sig" if kind == "csv" else "utf-8"  # Excel reads UTF-8 only after a byte order mark
+    index = count()
+    with (
+        path.open("w", encoding=encoding, errors="backslashreplace", newline="")
+        if path
+        else nullcontext(sys.stdout) as file
+    ):
 
-    def write(record: Record) -> None:
-        nonlocal file
-        if first := file is None:  # Excel reads UTF-8 only after a byte order mark
-            encoding = "utf-8-sig" if kind == "csv" else "utf-8"
-            file = path.open("w", encoding=encoding, errors="backslashreplace", newline="") if path else sys.stdout
-        assert file is not None
-        write_record(file, record, first)
-        file.flush()
+        def write(record: Record) -> None:
+            write_record(file, record, next(index) == 0)
+            file.flush()
 
-    try:
         yield write
-    finally:
-        if file and path:
-            file.close()
+
+
+def save(kind: str, path: Path | None, records: Iterator[Record]) -> None:
+    """If it is stopped, what is done is kept. An older file gives way to that, but not to a run that failed."""
+    if (first := next(records, None)) is None:
+        return
+    replaces, stop = path is not None and path.is_file(), None
+    with ExitStack() as signals, ExitStack() as files:
+        if path and (replaces or kind == "npz"):  # other lines can be followed as they come
+            path = files.enter_context(replacing(path))
+        write = files.enter_context(_npz(path) if path and kind == "npz" else _lines(kind, path))
+        try:
+            for record in chain([first], records):
+                write(record)
+        except (KeyboardInterrupt, Exception) as cause:
+            if replaces and not isinstance(cause, KeyboardInterrupt):
+                raise
+            stop = cause
+        signals.enter_context(uninterrupted())
+    if stop:
+        raise stop

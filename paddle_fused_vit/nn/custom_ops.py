@@ -28,6 +28,11 @@ def is_float_tensor(x: Any) -> bool:
 
 
 def check_input(x: Any) -> None:
+    if isinstance(x, paddle.base.framework.Variable) and not paddle.framework.use_pir_api():
+        raise RuntimeError(
+            "The fused ops can't go into a graph of Paddle's old kind, which FLAGS_enable_pir_api=0 asks for. "
+            "Unset it, and the model is saved as a .json graph. For ONNX, use export_onnx."
+        )
     if not isinstance(x, paddle.Tensor | paddle.pir.Value):
         raise TypeError(
             f"The input must be a paddle.Tensor, but got {type(x).__name__}. Convert it with paddle.to_tensor."

@@ -11,6 +11,7 @@ from wrapt import register_post_import_hook
 
 from .. import sources, zoo
 from ..description import check_precision, pop_precision
+from ..files import user_path
 from ..overrides import Overrides
 from ..sources.imagenet import with_imagenet_labels
 from ..sources.paddleclas import pdparams, published
@@ -60,7 +61,7 @@ def _find_pretrained(name: str, pretrained: Any, use_ssld: bool) -> Path:
         raise TypeError(f"pretrained must be True, False, a path or a URL, but got {pretrained!r}.")
     if str(pretrained).startswith(("http://", "https://")):
         return published.fetch(str(pretrained))
-    return pdparams.find(Path(pretrained).expanduser())
+    return pdparams.find(user_path(pretrained))
 
 
 def _factory(name: str) -> Callable[..., nn.Layer]:

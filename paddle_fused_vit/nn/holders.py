@@ -7,6 +7,7 @@ import paddle
 
 from ..spec import INDEX_SUFFIX
 from .custody import Slot, take_over
+from .summary import is_summary_hook
 
 
 def refuse_change(what: str) -> NoReturn:
@@ -27,7 +28,9 @@ class Holder(paddle.nn.Layer):
     def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
         refuse_change("a hook on one of its parts would never run")
 
-    register_forward_post_hook = register_forward_pre_hook
+    def register_forward_post_hook(self, hook: Any, *args: Any, **kwargs: Any) -> Any:
+        register = super().register_forward_post_hook if is_summary_hook(hook) else self.register_forward_pre_hook
+        return register(hook, *args, **kwargs)
 
     def freeze(self) -> None:
         self._frozen = True

@@ -1,21 +1,20 @@
 """FusedVisionTransformer: the stock model's weights, names and results, through one custom op."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import paddle
-import paddle.nn.functional as F  # noqa: N812
 from paddle import Tensor, nn
 from paddle.base.dygraph.base import in_sot_simulation_mode, in_to_static_mode
 
 from .. import zoo
 from ..description import describe_encoder, is_quantized, packed_names, pop_precision
 from ..native import core
-from ..resample import resize_matrix
 from ..runtime import release_free_memory
 from ..spec import ALL_TOKENS, Readout, Step, ViTSpec
-from . import custody, custom_ops, dropped, glue, graphs, heads, parameters
+from . import any_size, custody, custom_ops, dropped, glue, graphs, heads, parameters, summary
 from .custom_ops import cast
 from .holders import Holder, hold, refuse_change
 from .stored import StoredWeights
@@ -80,7 +79,7 @@ class FusedVisionTransformer(nn.Layer):
         self.spec = spec
         self._use_precision(precision)
         # to_static's bytecode mode can't follow a dataclass's properties, so forward reads none.
-        self._grid, self._tokens, self._flops = spec.grid, spec.tokens, spec.flops
+        self._grid, self._flops = spec.grid, spec.flops
         self._pin: glue.Pin | None = None
         self.class_num = spec.class_num
         self.num_features = self.embed_dim = spec.embed_dim
@@ -246,20 +245,16 @@ class FusedVisionTransformer(nn.Layer):
         custom_ops.check_input(images)
         spec = self.spec
         positions = self.pos_embed if spec.pos_embed else None
-        tokens = self._tokens
-        if spec.any_size and images.ndim == 4 and images.shape[2] > 0 and images.shape[3] > 0:
-            images, positions, tokens = self._fit(images, positions)
-        first, length, mean = readout
-        shape = [1 if mean else length or tokens - first, spec.embed_dim]
+        if spec.any_size and images.ndim == 4:
+            images, positions = any_size.fit(images, positions, self._grid, spec.patch_size, spec.any_size == "pad")
         # to_static's bytecode mode traces again when an argument changes, and so after a parameter is replaced.
         bytecode = in_sot_simulation_mode()
-        x = self._run_op(images, positions, [first, length, int(mean)], shape, bytecode, custody.replacements)
+        first, length, mean = readout
+        x = self._run_op(images, positions, [first, length, int(mean)], bytecode, custody.replacements)
         return x.squeeze(1) if mean or length == 1 else x
 
     @custom_ops.untraced
-    def _run_op(
-        self, images: Tensor, positions: Tensor | None, readout: list[int], shape: list[int], bytecode: bool, _: int
-    ) -> Tensor:
+    def _run_op(self, images: Tensor, positions: Tensor | None, readout: list[int], bytecode: bool, _: int) -> Tensor:
         """The bytecode mode does not look in here, and so holds no weight itself."""
         if paddle.in_dynamic_mode() or in_to_static_mode():
             weights, description = self._op_arguments(may_be_saved=not (bytecode or paddle.in_dynamic_mode()))
@@ -267,22 +262,18 @@ class FusedVisionTransformer(nn.Layer):
             weights, description = [images], ""
         else:
             raise RuntimeError("A fused layer can't run under paddle.enable_static(). Use paddle.jit.to_static.")
-        return custom_ops.encoder(images, weights, positions, description, readout, shape, self._flops)
+        shape = self._out_shape(images, Readout(readout[0], readout[1], bool(readout[2])))
+        tokens = custom_ops.encoder(images, weights, positions, description, readout, shape, self._flops)
+        if self._sub_layers["patch_embed"]._forward_post_hooks:
+            summary.report([part for part in self.children() if isinstance(part, Holder)], images, tokens)
+        return tokens
 
-    def _fit(self, images: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
-        """Meets another image size, as PaddleClas's foundation models and DINOv2 do."""
-        spec, (height, width) = self.spec, images.shape[2:]
-        patch, prefix = spec.patch_size, len(spec.prefix_tokens)
-        rows, columns = height // patch, width // patch
-        if spec.any_size == "pad" and (height % patch or width % patch):
-            rows, columns = rows + 1, columns + 1  # stock pads both sides, even one that fits
-            images = F.pad(cast(images, paddle.float32), [0, columns * patch - width, 0, rows * patch - height])
-        if positions is not None and (rows, columns) != self._grid and rows * columns > 0:
-            positions = cast(positions, paddle.float32)
-            place = positions.place if paddle.in_dynamic_mode() else None
-            down = paddle.to_tensor(resize_matrix(self._grid[0], rows), place=place)
-            across = paddle.to_tensor(resize_matrix(self._grid[1], columns), place=place)
-            table = down @ positions[0, prefix:].reshape([self._grid[0], -1])
-            table = across @ table.reshape([rows, self._grid[1], spec.embed_dim])
-            positions = paddle.concat([positions[:, :prefix], table.reshape([1, -1, spec.embed_dim])], 1)
-        return images, positions, prefix + rows * columns
+    def _out_shape(self, images: Tensor, readout: Readout) -> list[int]:
+        """After the batch. The token count is -1 where a graph leaves the image size open."""
+        spec, sides = self.spec, images.shape[2:]
+        if readout.mean or readout.length:
+            return [1 if readout.mean else readout.length, spec.embed_dim]
+        if not spec.any_size:
+            return [spec.tokens - readout.first, spec.embed_dim]
+        patches = math.prod(side // spec.patch_size for side in sides)
+        return [-1 if -1 in sides else len(spec.prefix_tokens) + patches - readout.first, spec.embed_dim]

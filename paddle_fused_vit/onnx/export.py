@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 import onnx
 
 from .. import reference, sources
+from ..files import check_output, replacing, user_path
 from ..overrides import LabelsArgument, Overrides, PostprocessingArgument, PreprocessingArgument
 from ..processing import Postprocessing
 from ..spec import Array, ViT, checksum
@@ -42,8 +42,9 @@ def export_onnx(
     allow_untrained: bool = False,
 ) -> Path:
     """Exports whatever `load` takes, with its labels, preprocessing and postprocessing. Returns the file's path."""
-    path, outputs = Path(path).expanduser(), (outputs,) if isinstance(outputs, str) else tuple(outputs)
+    path, outputs = user_path(path), (outputs,) if isinstance(outputs, str) else tuple(outputs)
     _check_options(path, precision, batch_size, outputs, target)
+    check_output(path, (source, arch, labels))
     overrides = Overrides.of(labels, preprocessing, postprocessing)
     vit = sources.read_for_pictures(source, arch, img_size, prefix, overrides)
     processing = vit.spec.processing
@@ -61,7 +62,7 @@ def export_onnx(
     batch_size = batch_size or (1 if target == "minimal" else None)
     images = _probe_images(vit)
     expected = _reference_outputs(vit, images, outputs)
-    graph = GRAPHS[target](vit, precision, batch_size)
+    graph = GRAPHS[target](vit if precision == "fp32" else _balanced(vit), precision, batch_size)
     model = graph.build({name: array.shape[1:] for name, array in expected.items()})
     kind = "classifier" if vit.spec.classifies else "features"
     onnx.helper.set_model_props(model, Metadata(kind, precision, processing).to_properties())
@@ -70,21 +71,18 @@ def export_onnx(
         raise ValueError("This model is over 2 GB, and the minimal target has no external data.")
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
-        unfinished, data = Path(folder, path.name), Path(folder, f"{path.name}.data")
+    with replacing(path) as unfinished:
+        data = f"{unfinished.name}.data"
         if external:
             for tensor in model.graph.initializer:
                 if np.prod(tensor.dims) > 1024:  # shape inference must be able to read the small ones
-                    onnx.external_data_helper.set_external_data(tensor, data.name)
+                    onnx.external_data_helper.set_external_data(tensor, data)
         onnx.save(model, unfinished)
         del model, graph
         onnx.checker.check_model(unfinished)
         verdict = _verify(unfinished, images, expected, precision)
-        if external:
-            data.replace(path.with_name(data.name))
-        unfinished.replace(path)
     print(processing, file=sys.stderr)
-    print(f"Wrote {path}{f' and {data.name}' * external}. {verdict}", file=sys.stderr)
+    print(f"Wrote {path}{f' and {data}' * external}. {verdict}", file=sys.stderr)
     return path
 
 
@@ -97,8 +95,9 @@ def _check_options(path: Path, precision: str, batch_size: int | None, outputs: 
         raise ValueError(f"batch_size must be a positive integer or None, but got {batch_size!r}.")
     if target == "minimal" and precision != "fp32":
         raise ValueError(f"The minimal target is float32 only, but precision is {precision}.")
-    if path.suffix.lower() != ".onnx" or path.is_dir():
-        raise ValueError(f"The output must be a file that ends in .onnx, but is {path}.")
+    for file in (path, path.resolve()):  # a link may lead to the model itself
+        if file.suffix.lower() != ".onnx":
+            raise ValueError(f"The output must be a file that ends in .onnx, but is {file}.")
 
 
 def _refuse_untrained(vit: ViT) -> None:
@@ -113,6 +112,19 @@ def _refuse_untrained(vit: ViT) -> None:
             f"{signs[0]}, so these weights were never trained or loaded. "
             "To export them anyway, pass allow_untrained=True or --allow-untrained."
         )
+
+
+def _balanced(vit: ViT) -> ViT:
+    """As the kernels even out channels before rounding. An install without them relies on the file's check."""
+    try:
+        from ..native.runner import balanced
+    except ModuleNotFoundError:
+        return vit
+    weights = dict(vit.weights)
+    for block in (f"blocks.{index}." for index in range(vit.spec.depth)):
+        own = {name.removeprefix(block): array for name, array in weights.items() if name.startswith(block)}
+        weights |= {block + name: array for name, array in balanced(own, vit.spec.num_heads).items()}
+    return ViT(vit.spec, weights)
 
 
 def _probe_images(vit: ViT) -> Array:

@@ -36,8 +36,8 @@ class StandardGraph:
             x, branch = self.block(f"blocks.{index}", x, branch, kept if index == spec.depth - 1 else spec.tokens)
         op.scope = "head"
         assert branch is not None
-        x = self.add_and_norm("norm", x, branch)[1] if spec.final_norm else op("Add", x, branch)
-        x = op("Reshape", x, [-1, kept, spec.embed_dim])
+        x = op("Reshape", op("Add", x, branch), [-1, kept, spec.embed_dim])  # before the norm: see first_tokens
+        x = self.norm("norm", x, spec.epsilon) if spec.final_norm else x
 
         tensors = {"tokens": x}
         if "features" in outputs and spec.classifies:
@@ -105,7 +105,9 @@ class StandardGraph:
         spec, op = self.spec, self.op
         if count == spec.tokens:
             return x
-        x = op("Slice", op("Reshape", x, [-1, spec.tokens, spec.embed_dim]), [0], [count], [1])
+        # In an int8 graph, OpenVINO moves a norm's scale through a reshape to [batch, tokens, dim] as if
+        # the tokens were its channels, and then fails or answers wrongly. With an axis of 1 before them it does not.
+        x = op("Slice", op("Reshape", x, [-1, 1, spec.tokens, spec.embed_dim]), [0], [count], [2])
         return op("Reshape", x, [-1, spec.embed_dim])
 
     def project(self, name: str, x: str, parts: slice) -> str:
@@ -129,7 +131,7 @@ class StandardGraph:
             count = parts.stop - parts.start
             y = op("Reshape", self.project(name, rows, parts), [-1, tokens, count * spec.num_heads, spec.head_size])
             y = op("Transpose", y, perm=[0, 2, 1, 3])
-            return op.many("Split", [y], count, axis=1) if count > 1 else [y]
+            return op.many("Split", [y, [spec.num_heads] * count], count, axis=1) if count > 1 else [y]
 
         if queries == spec.tokens:
             q, k, v = heads(x, spec.tokens, slice(0, 3))
@@ -235,7 +237,12 @@ class OnnxRuntimeGraph(StandardGraph):
 
 
 class MinimalGraph(StandardGraph):
-    """For miniONNXRuntime, which has neither Pad nor Erf."""
+    """For miniONNXRuntime, which has neither Pad nor Erf, and no norm without a bias."""
+
+    def norm(self, name: str, x: str, epsilon: float) -> str:
+        weight = self.weights[f"{name}.weight"]
+        bias = self.weights.get(f"{name}.bias", np.zeros_like(weight))
+        return self.op("LayerNormalization", x, weight, bias, axis=-1, epsilon=float(epsilon))
 
     def make_room(self, patches: str, tokens: int) -> str:
         room = np.zeros((self.batch_size or 1, tokens, self.spec.embed_dim), np.float32)

@@ -1,11 +1,11 @@
 """Runs an ONNX file on the provider that was asked for, or says why not."""
 
+import ctypes
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
@@ -13,70 +13,24 @@ import numpy as np
 
 from ..notice import notify
 from ..spec import Array
-from . import options
+from . import options, providers
+from .providers import ProviderError, listed_providers
 
-
-@dataclass(frozen=True)
-class _Provider:
-    name: str
-    wheel: str
-    options: dict[str, str] = field(default_factory=dict)
-
-
-# Each computes in the file's own precision. DirectML gets no device_id: adapter 0 is often the
-# slower GPU of a laptop, and without one the fastest is picked.
-_PROVIDERS = {
-    "cpu": _Provider("CPUExecutionProvider", "onnxruntime"),
-    "cuda": _Provider("CUDAExecutionProvider", "onnxruntime-gpu", {"use_tf32": "0"}),
-    "tensorrt": _Provider("TensorrtExecutionProvider", "onnxruntime-gpu"),
-    "directml": _Provider(
-        "DmlExecutionProvider", "onnxruntime-directml", {"performance_preference": "high_performance"}
-    ),
-    "openvino": _Provider(
-        "OpenVINOExecutionProvider", "onnxruntime-openvino", {"device_type": "CPU", "precision": "FP32"}
-    ),
-}
 _AUTO = ("cuda", "directml", "cpu")  # TensorRT and OpenVINO compile for long at each start
-_WHEELS = list(dict.fromkeys(provider.wheel for provider in _PROVIDERS.values()))
 
 # One thread at a time may run a DirectML session, and users report clashes between sessions too.
 _directml_lock = threading.Lock()
+_sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
 
 
-class ProviderError(RuntimeError):
-    pass
+def _keep_sessions_forever() -> None:
+    """A session runs in a forked child, but its destructor there waits for threads that the child lacks."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session.native))
 
 
-def installed_wheels() -> list[str]:
-    return [wheel for wheel in _WHEELS if any(metadata.distributions(name=wheel))]
-
-
-def wheel_conflict() -> str | None:
-    if len(wheels := installed_wheels()) < 2:
-        return None
-    return (
-        f"{' and '.join(wheels)} are both installed, and overwrite each other's files. "
-        f"Run pip uninstall -y {' '.join(wheels)}, then install only one."
-    )
-
-
-def _install_advice(provider: str) -> str:
-    wheel = _PROVIDERS[provider].wheel
-    rivals = " ".join(installed_wheels())
-    return wheel_conflict() or f"Run: {f'pip uninstall -y {rivals} && ' if rivals else ''}pip install {wheel}"
-
-
-def _runtime(provider: str = "cpu") -> Any:
-    try:
-        return import_module("onnxruntime")
-    except ImportError as error:
-        raise ProviderError(f"Running an ONNX file needs ONNX Runtime. {_install_advice(provider)}") from error
-
-
-def listed_providers() -> list[str]:
-    """Those that the installed wheel has. One can be listed and still fail to start."""
-    available = _runtime().get_available_providers()
-    return [key for key, provider in _PROVIDERS.items() if provider.name in available]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_sessions_forever)
 
 
 class Session:
@@ -94,8 +48,8 @@ class Session:
         self._path, self._threads, self._pinned_batch, self._configure = Path(path), threads, pinned_batch, configure
         if not self._path.is_file():
             raise FileNotFoundError(f"There is no file {path}.")
-        _runtime("cpu" if provider == "auto" else provider)
-        if conflict := wheel_conflict():
+        providers.runtime("cpu" if provider == "auto" else provider)
+        if conflict := providers.wheel_conflict():
             notify(conflict)
         *hopefuls, last = [key for key in _AUTO if key in listed_providers()] if provider == "auto" else [provider]
         for hopeful in hopefuls:
@@ -107,9 +61,9 @@ class Session:
         self._open(last)
 
     def _open(self, key: str) -> None:
-        runtime, provider = _runtime(), _PROVIDERS[key]
+        runtime, provider = providers.runtime(), providers.PROVIDERS[key]
         if key not in listed_providers():
-            raise ProviderError(f"This ONNX Runtime has no {key} provider. {_install_advice(key)}")
+            raise ProviderError(f"This ONNX Runtime has no {key} provider. {providers.install_advice(key)}")
         settings = runtime.SessionOptions()
         settings.intra_op_num_threads = self._threads or 0
         settings.log_severity_level = 3
@@ -119,20 +73,19 @@ class Session:
             settings.execution_mode = runtime.ExecutionMode.ORT_SEQUENTIAL
             settings.add_free_dimension_override_by_name("batch", self._pinned_batch)
             self._lock = _directml_lock
-        if key in ("cuda", "tensorrt") and hasattr(runtime, "preload_dlls"):
-            runtime.preload_dlls()  # finds CUDA and cuDNN in pip's nvidia packages
         if self._configure:
             self._configure(settings)
-        chain = [provider, _PROVIDERS["cuda"]] if key == "tensorrt" else [provider]
         try:
+            chain = providers.prepare(key, self._path, self._threads)
             with self._lock:
-                self.native = runtime.InferenceSession(
-                    str(self._path), settings, [(link.name, link.options) for link in chain], enable_fallback=0
-                )
+                self.native = runtime.InferenceSession(str(self._path), settings, chain, enable_fallback=0)
+        except ProviderError:
+            raise
         except Exception as error:  # ONNX Runtime's errors have no base class of their own
             if key == "cpu":
                 raise ValueError(f"ONNX Runtime can't load {self._path}: {error}") from error
             raise ProviderError(f"The {key} provider did not start: {error}") from error
+        _sessions.add(self)
         self.native.disable_fallback()
         if self.native.get_providers()[0] != provider.name:
             raise ProviderError(

@@ -3,10 +3,10 @@
 import os
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from .. import zoo
+from ..files import user_path
 from ..overrides import NO_OVERRIDES, Overrides
 from ..processing import pair
 from ..resample import at_picture_size, resized
@@ -59,12 +59,12 @@ def read_for_pictures(
 
 def is_name(source: str) -> bool:
     """A model name or hub id, which means the same in any folder and on any machine."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     return not pdparams.exists(path) and not exported.find(path)
 
 
 def is_hub(source: str) -> bool:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not is_name(source):
         return folder.is_hub_path(path) and not exported.find(path)
     if not (hub_id := _HUB_ID.fullmatch(source)) or _MODEL_FILE.search(source):
@@ -76,7 +76,7 @@ def is_hub(source: str) -> bool:
 
 def _read_hub(source: str, config: Config | None, size: tuple[int, int] | None, overrides: Overrides) -> ViT:
     """A config gives only the preprocessing, to a folder that has none that we can read."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if is_name(source) and (hub_id := _HUB_ID.fullmatch(source)):
         path = download.fetch(**hub_id.groupdict())
     if config is None:
@@ -90,7 +90,7 @@ def _read_hub(source: str, config: Config | None, size: tuple[int, int] | None, 
 def _read_named(
     source: str, config: Config | None, size: tuple[int, int] | None, prefix: str | None, overrides: Overrides
 ) -> ViT:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if graph := exported.find(path):
         if prefix is not None:
             raise ValueError(f"{source} is one exported model, so it takes no prefix.")

@@ -52,8 +52,8 @@ def error(target, weights):
 
 def test_one_channels_scale_does_not_matter(target, emulated):
     usual = error(target, random_weights(SPEC))
-    for name, sides in [] if emulated else PAIRS.items():
-        for size in (2, 3.9, 10, 1e3, 1e6):
+    for name, sides in PAIRS.items():
+        for size in (1e6,) if emulated else (2, 3.9, 10, 1e3, 1e6):
             for factor in (size, 1 / size):
                 assert error(target, scaled(sides, (factor, 1 / factor))) <= 2 * usual, (name, factor)
     for factor in (1e6, 1e-6):
@@ -65,7 +65,7 @@ def test_one_channels_scale_does_not_matter(target, emulated):
 
 def test_a_huge_channel_whose_partner_is_zero(target, emulated):
     usual, cases = error(target, random_weights(SPEC)), [*PAIRS.values(), HIDDEN]
-    for sides in cases[:1] if emulated else cases:
+    for sides in cases[::2] if emulated else cases:
         for factors in ((1e6, 0), (0, 1e6)):
             assert error(target, scaled(sides, factors)) <= 2 * usual, (sides, factors)
 

@@ -9,7 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from samples import CAT, FIXTURES, SMALL_SIZES, small
+from samples import CAT, FIXTURES, SMALL_SIZES, TIMM_TINY, code_blocks, small
+
+from paddle_fused_vit import zoo
+from paddle_fused_vit.random_weights import random_weights
 
 ROOT = Path(__file__).parents[2]
 UV = [sys.executable, "-m", "uv", "--quiet"]
@@ -27,11 +30,17 @@ for twin in (paddle.jit.load("saved"), *traced):
 """
 
 
+def find_python(version):
+    ask = ["sh", "-c", f"python{version} -c 'import sys; print(sys.executable)'"]
+    result = subprocess.run(ask, env=os.environ | {"PYENV_VERSION": version}, capture_output=True, text=True)
+    if result.returncode:
+        pytest.skip(f"python{version} is not on the PATH")
+    return result.stdout.strip()
+
+
 class Environment:
     def __init__(self, folder, version=None, **variables):
-        interpreter = shutil.which(f"python{version}") if version else sys.executable
-        if not interpreter or subprocess.run([interpreter, "-V"], capture_output=True).returncode:
-            pytest.skip(f"python{version} is not on the PATH")
+        interpreter = find_python(version) if version else sys.executable
         subprocess.run([*UV, "venv", "--seed", "--python", interpreter, folder / "venv"], check=True)
         self.folder, self.python = folder, folder / "venv/bin/python"
         self.variables = os.environ | {"PYTHONPATH": "", "FUSED_VIT_CACHE": str(folder / "cache")} | variables
@@ -91,10 +100,38 @@ def built(source, kind, environment):
     return next((environment.folder / "dist").glob(f"*.{kind}"))
 
 
-def test_wheel(source, tmp_path):
-    environment = Environment(tmp_path)
-    environment.install(f"{built(source, 'whl', environment)}[cpu]")
-    assert "PaddleClas: not installed: pip install paddleclas" in environment.check_fused()
+def test_the_manylinux_wheel_predicts_without_a_compiler_or_paddle_and_fuses_with_them(source, tmp_path):
+    clone = shutil.copytree(source, tmp_path / "clone")
+    subprocess.run(["make", "wheel", f"PYTHON={sys.executable}"], cwd=clone, check=True)
+    (wheel,) = clone.glob("dist/*manylinux*.whl")
+    environment = Environment(tmp_path, CXX="", PATH=str(tmp_path / "venv/bin"))
+    environment.install(wheel)
+    assert " cat" in environment.run("-m", "paddle_fused_vit", "predict", TIMM_TINY, CAT)
+    assert "Paddle:       not installed" in environment.run("-m", "paddle_fused_vit", "doctor")
+    environment.variables["PATH"] = os.environ["PATH"]
+    environment.install(f"{wheel}[cpu]")
+    assert "PaddleClas: not installed" in environment.check_fused()
+
+
+@pytest.mark.parametrize(
+    "version", [None, *(pytest.param(f"3.{minor}", marks=pytest.mark.slow) for minor in range(10, 14))]
+)
+def test_the_readmes_first_screen_as_typed_in_a_clone(source, tmp_path, version):
+    """PaddleClas's cache holds made-up weights in the place of the published ones."""
+    clone, cache = shutil.copytree(source, tmp_path / "clone"), tmp_path / ".paddleclas/weights"
+    cache.mkdir(parents=True)
+    (cache / "ViT_base_patch16_224_pretrained.pdparams").write_bytes(
+        pickle.dumps(random_weights(zoo.spec_of("ViT_base_patch16_224")))
+    )
+    shutil.copy(CAT, clone / "photo.jpg")
+    environment = Environment(tmp_path, version)
+    for name in (".cache", ".config", ".pip"):  # downloads, and where they come from
+        (tmp_path / name).symlink_to(Path.home() / name)
+    (install, predict, *_), (example,) = code_blocks("README.md", "sh"), code_blocks("README.md", "python")
+    script = f'. {tmp_path}/venv/bin/activate\n{install}python -c "$0; print(list(logits.shape))"\n{predict}'
+    variables = environment.variables | {"HOME": str(tmp_path), "PIP_QUIET": "1", "PIP_COMPILE": "0"}
+    output = subprocess.check_output(["bash", "-ec", script, example.strip()], cwd=clone, env=variables, text=True)
+    assert "[1, 1000]" in output and " cat" in output
 
 
 def test_the_core_built_by_clang(source, tmp_path):

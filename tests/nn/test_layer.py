@@ -6,58 +6,10 @@ import signal
 import numpy as np
 import paddle
 import pytest
-from helpers import SMALL, as_array, assert_same, images, python, small_cae, small_vit
+from helpers import SMALL, assert_same, images, python, small_cae, small_vit
 from paddle import nn
 
 import paddle_fused_vit as pfv
-
-TARGET = "blocks.1.mlp.fc1.weight"
-
-
-def nudged(model):
-    """One value that no sampling would see."""
-    values = model.state_dict()[TARGET].numpy()
-    values[7, 13] += 30
-    return values
-
-
-def in_place(model):
-    with paddle.no_grad():
-        model.state_dict()[TARGET][7, 13] += 30
-
-
-WRITES = {
-    "set_state_dict": lambda model: model.set_state_dict({**model.state_dict(), TARGET: nudged(model)}),
-    "set_dict": lambda model: model.set_dict({**model.state_dict(), TARGET: nudged(model)}),
-    "a parent": lambda model: (parent := nn.Sequential(model)).set_state_dict(
-        {**parent.state_dict(), f"0.{TARGET}": nudged(model)}
-    ),
-    "set_value": lambda model: model.state_dict()[TARGET].set_value(nudged(model)),
-    "copy_": lambda model: model.state_dict()[TARGET].copy_(paddle.to_tensor(nudged(model)), True),
-    "in place": in_place,
-    "an initialiser": lambda model: nn.initializer.Constant(0.1)(model.state_dict()[TARGET]),
-    "a new parameter": lambda model: setattr(
-        model.blocks[1].mlp.fc1,
-        "weight",
-        paddle.create_parameter([48, 192], "float32", default_initializer=nn.initializer.Assign(nudged(model))),
-    ),
-    "raw, then repack": lambda model: (
-        model.state_dict()[TARGET].get_tensor().set(nudged(model), paddle.CPUPlace()),
-        getattr(model, "repack", int)(),
-    ),
-}
-
-
-@pytest.mark.parametrize("copied", [False, True])
-@pytest.mark.parametrize("write", WRITES)
-def test_a_write_shows_in_the_next_call(write, copied):
-    stock = small_vit()
-    fused = copy.deepcopy(pfv.fuse(stock)) if copied else pfv.fuse(stock)
-    before = as_array(fused(images()))
-    WRITES[write](stock)
-    WRITES[write](fused)
-    assert_same(fused(images()), stock(images()))
-    assert np.abs(as_array(fused(images())) - before).max() > 0.05
 
 
 def test_a_copy_has_weights_of_its_own():
@@ -173,7 +125,7 @@ def test_drop_float_weights(precision):
     gc.collect()
     assert not fused.blocks[0].mlp.fc1.weight._is_initialized()
     assert_same(fused(images()), before, 0, 0)
-    assert fused.kernel[0] == precision
+    assert fused.kernel == pfv.fuse(small_vit(), precision).kernel
     for attempt in (
         lambda: nn.Sequential(fused).state_dict(),
         lambda: fused.set_state_dict(small_vit().state_dict()),
@@ -206,6 +158,25 @@ def test_a_long_batch_goes_in_parts_that_ctrl_c_can_come_between(monkeypatch, re
     assert sizes == [6] * 33 + [2]
     with pytest.raises(KeyboardInterrupt):
         fused(images(200))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_summary_counts_what_it_counts_of_the_stock_model(capsys, nested):
+    stock = nn.Sequential(small_vit()) if nested else small_vit()
+    fused = pfv.fuse(stock)
+    assert paddle.summary(fused, (1, 3, 32, 32)) == paddle.summary(stock, (1, 3, 32, 32))
+    assert capsys.readouterr().out.count("FusedEncoder") == 1
+    assert_same(fused(images()), stock(images()))
+
+
+def test_a_thread_with_a_stack_of_64_kib():
+    code = """
+import threading, paddle, paddle_fused_vit as pfv
+model, x = pfv.Fused_DeiT_tiny_patch16_224(depth=1), paddle.ones([1, 3, 224, 224])
+threading.stack_size(64 << 10)
+threading.Thread(target=lambda: print(list(model(x).shape))).start()
+"""
+    assert python(code).stdout == "[1, 1000]\n"
 
 
 def test_data_loader_workers_call_the_model():

@@ -3,9 +3,10 @@ import subprocess
 import sys
 
 import paddle
+import pytest
 from helpers import python
 
-from paddle_fused_vit.nn import glue
+from paddle_fused_vit.nn import op_cache
 
 USE = """import paddle, paddle_fused_vit as pfv
 print(pfv.ops.layer_norm(paddle.arange(2.0, dtype="float32"), paddle.ones([2]), epsilon=0).tolist())"""
@@ -29,13 +30,31 @@ kill -9 $PPID
     ]
     assert [process.communicate()[0] for process in processes] == [b"[-1.0, 1.0]\n"] * 8
     assert calls.read_text() == "\n\n"
-    assert not list(cache.glob("*.tmp"))
-    assert cache.stat().st_mode & 0o777 == 0o700
+    assert not list(cache.glob(".*"))
 
     cache.chmod(0o500)
     assert python(USE, FUSED_VIT_CACHE=str(cache), CXX="no-compiler").stdout == "[-1.0, 1.0]\n"
-    cache.chmod(0o777)
-    assert "Other users can write to" in python(USE, check=False, **environment).stderr
+    (library,) = cache.glob("*.so")
+    for path, mode in ((cache, 0o757), (cache, 0o775), (library, 0o775)):
+        path.chmod(mode)
+        assert f"Other users can write to {path}," in python(USE, check=False, **environment).stderr
+        path.chmod(0o755)
+
+
+@pytest.mark.parametrize("umask", [0o002, 0o077])
+def test_others_can_read_the_cache_and_cannot_write_to_it(tmp_path, umask):
+    python(f"import os; os.umask({umask})\n{USE}", FUSED_VIT_CACHE=str(tmp_path / "new/cache"))
+    assert {path.stat().st_mode & 0o066 for path in (tmp_path / "new", *(tmp_path / "new").rglob("*"))} == {0o044}
+
+
+def test_a_build_with_another_abi_names_the_cure_and_is_not_kept(tmp_path):
+    doctor = "import sys; from paddle_fused_vit.cli import main; sys.exit(main(['doctor']))"
+    result = python(doctor, check=False, FUSED_VIT_CACHE=str(tmp_path), CXX="c++ -D_GLIBCXX_USE_CXX11_ABI=0")
+    assert result.returncode == 1 and "point CXX at a plain g++" in result.stdout
+    assert not list(tmp_path.rglob("*.so"))
+    (tmp_path / op_cache.library_path().name).write_text("nor is a cached one that does not load")
+    (tmp_path / op_cache.library_path().name).chmod(0o644)
+    assert python(USE, FUSED_VIT_CACHE=str(tmp_path)).stdout == "[-1.0, 1.0]\n"
 
 
 def test_errors_name_the_cure(tmp_path):
@@ -50,6 +69,6 @@ def test_errors_name_the_cure(tmp_path):
 
 
 def test_another_paddle_gets_another_build(monkeypatch):
-    before = glue.library_path()
+    before = op_cache.library_path()
     monkeypatch.setattr(paddle.version, "commit", "another")
-    assert glue.library_path() != before
+    assert op_cache.library_path() != before

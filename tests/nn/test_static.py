@@ -39,6 +39,46 @@ def test_to_static_at_another_size(full_graph):
     assert_same(paddle.jit.to_static(pfv.fuse(stock), full_graph=full_graph)(x), stock(x))
 
 
+@pytest.mark.parametrize("options", [{}, {"return_embed": True}, {"return_embed": True, "return_mean_embed": True}])
+def test_saved_with_an_open_height_and_width(tmp_path, options):
+    stock = small_foundation(**options)
+    paddle.jit.save(pfv.fuse(stock), str(tmp_path / "model"), [InputSpec([None, 3, None, None], "float32")])
+    loaded = paddle.jit.load(str(tmp_path / "model"))
+    config = paddle.inference.Config(str(tmp_path / "model.json"), str(tmp_path / "model.pdiparams"))
+    predictor = paddle.inference.create_predictor(config)
+    for x in (images(size=size) for size in (32, 34, (16, 64), (32, 33), (9, 70))):
+        for result in (loaded(x), predictor.run([x])[0]):
+            assert_same(result, stock(x))
+
+
+def test_saved_at_one_other_size_that_is_padded(tmp_path):
+    stock, x = small_foundation(), images(size=(34, 20))
+    paddle.jit.save(pfv.fuse(stock), str(tmp_path / "model"), [InputSpec([None, 3, 34, 20], "float32")])
+    np.save(tmp_path / "x.npy", x.numpy())
+    python(RUN_SAVED, tmp_path / "model", tmp_path / "x.npy")
+    for engine in ("jit", "inference"):
+        assert_same(np.load(tmp_path / f"model-{engine}.npy"), stock(x))
+
+
+def test_the_old_kind_of_graph_is_refused_by_its_flag(tmp_path):
+    code = """import sys, paddle, paddle_fused_vit as pfv
+paddle.jit.save(pfv.FusedVisionTransformer(32, depth=1), sys.argv[1], [paddle.static.InputSpec([None, 3, 32, 32])])"""
+    errors = python(code, tmp_path / "model", check=False, FLAGS_enable_pir_api="0").stderr
+    assert "RuntimeError: The fused ops can't go into a graph of Paddle's old kind" in errors
+
+
+def test_a_saved_quantised_model_is_balanced_too(tmp_path):
+    stock, errors = small_vit(), []
+    for factor in (1, 1e6):
+        norm, product = stock.blocks[0].norm2, stock.blocks[0].mlp.fc1
+        with paddle.no_grad():
+            norm.weight[5], norm.bias[5] = norm.weight[5] * factor, norm.bias[5] * factor
+            product.weight[5] = product.weight[5] / factor
+        paddle.jit.save(pfv.fuse(stock, "int8"), str(tmp_path / "model"), DYNAMIC_BATCH)
+        errors.append(np.linalg.norm((paddle.jit.load(str(tmp_path / "model"))(images()) - stock(images())).numpy()))
+    assert errors[1] <= 2 * errors[0]
+
+
 def test_errors_in_a_static_graph():
     traced = paddle.jit.to_static(pfv.fuse(small_vit()), full_graph=True)
     with pytest.raises(ValueError, match="takes 32x32 images, but got 40x40"):

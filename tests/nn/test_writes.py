@@ -17,13 +17,16 @@ from paddle.static import InputSpec
 import paddle_fused_vit as pfv
 
 SPEC = [InputSpec([None, 3, 32, 32], "float32")]
-SHAPE, PLACE, STEP = [48, 192], (7, 13), 30.0  # of the first FFN matrix; the one value that changes
+SHAPE, PLACE, STEP = [48, 192], (7, 13), 30.0  # of an FFN matrix; the one value that changes
 BUMP = np.zeros(SHAPE, np.float32)
 BUMP[PLACE] = STEP
+CORNER = small_vit().blocks[1].mlp.fc1.weight.numpy()[0, 0]
 
 
 def target(model):
-    return [tensor for tensor in model.state_dict().values() if list(tensor.shape) == SHAPE][-1]
+    """Found by a value that no test changes, since a loaded model has other names."""
+    (weight,) = (w for w in model.state_dict().values() if list(w.shape) == SHAPE and w.numpy()[0, 0] == CORNER)
+    return weight
 
 
 def nudged(weight):

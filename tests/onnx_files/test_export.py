@@ -30,10 +30,6 @@ FAMILIES = {
     "fc_norm head": small("MAE_vit_huge_patch14"),
     "aesthetic": small(zoo.AESTHETIC),
 }
-MINI_OPS = set(
-    "Add Concat Conv Div Expand Gather Gemm LayerNormalization MatMul Mul ReduceMean Reshape Sigmoid Slice Softmax "
-    "Split Sqrt Squeeze Sub Tanh Transpose Unsqueeze".split()
-)
 
 
 def run(path, x):
@@ -69,9 +65,30 @@ def test_targets_and_precisions(tmp_path, family, target, precision, bound):
     )
     assert reference.relative_error(run(path, x)[0], reference.forward(*vit, x)) < bound
     ops = analysis.histogram(onnx.load(path))
-    assert target != "minimal" or ops.keys() <= MINI_OPS
     assert target != "onnxruntime" or ops["MultiHeadAttention"] == 2
     assert ("MatMulInteger" in ops) == (precision == "int8")
+
+
+@pytest.mark.parametrize("output", ["logits", "tokens"])
+def test_int8_on_openvino_with_as_many_tokens_as_channels(tmp_path, output):
+    vit, x = small(img_size=(8, 8 * 47)), np.random.default_rng(0).standard_normal((2, 3, 8, 8 * 47), np.float32)
+    path = pfv.export_onnx(vit, tmp_path / "a.onnx", precision="int8", outputs=output)
+    expected = (reference.forward if output == "logits" else reference.forward_tokens)(*vit, x)
+    compiled = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    assert reference.relative_error(compiled(x)[0], expected) < 0.08
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_one_channels_scale_does_not_matter(tmp_path, precision):
+    (spec, weights), x = small(), noise(3)
+    weights, errors = {name: array.copy() for name, array in weights.items()}, []
+    for factor in (1, 1e6):
+        weights["blocks.0.norm1.weight"][5] *= factor
+        weights["blocks.0.norm1.bias"][5] *= factor
+        weights["blocks.0.attn.qkv.weight"][5] /= factor
+        path = pfv.export_onnx(ViT(spec, weights), tmp_path / "a.onnx", precision=precision)
+        errors.append(reference.relative_error(run(path, x)[0], reference.forward(spec, weights, x)))
+    assert errors[1] <= 2 * errors[0]
 
 
 def test_int8_products_cannot_saturate_in_16_bits(tmp_path):

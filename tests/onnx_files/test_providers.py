@@ -1,6 +1,7 @@
 """Providers that can't run here, against a fake that behaves as ONNX Runtime documents them."""
 
 import json
+import os
 import random
 import threading
 import time
@@ -9,17 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnxruntime
 import pytest
+from helpers import python
 from samples import FIXTURES, PHOTOS, damaged, noise, small
 
 import paddle_fused_vit as pfv
 from paddle_fused_vit import reference
 from paddle_fused_vit.notice import Notice
-from paddle_fused_vit.onnx import analysis, session
+from paddle_fused_vit.onnx import analysis, providers
 from paddle_fused_vit.onnx.metadata import KEY, Metadata
-from paddle_fused_vit.onnx.session import ProviderError, Session
+from paddle_fused_vit.onnx.providers import ProviderError
+from paddle_fused_vit.onnx.session import Session
 from paddle_fused_vit.processing import Processing
 
 CPU, CUDA, DML = "CPUExecutionProvider", "CUDAExecutionProvider", "DmlExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +57,7 @@ def wheel(monkeypatch):
 
         monkeypatch.setattr(onnxruntime, "InferenceSession", Fake)
         monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [name, CPU])
-        monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+        monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Failed to load libcudnn.so"))
         return opened
 
     return install
@@ -86,6 +90,37 @@ def test_cuda_computes_in_the_files_precision(path, wheel):
     assert opened[0].options == {"use_tf32": "0"}
 
 
+def test_what_the_loader_of_cuda_prints_stays_out_of_the_results(path, wheel, capsys):
+    wheel(CUDA)
+    capsys.readouterr()
+    Session(path, "cuda")
+    assert capsys.readouterr() == ("", "Failed to load libcudnn.so\n")
+
+
+def test_tensorrt_computes_in_the_files_precision_or_says_that_it_cannot(path, wheel, monkeypatch, tmp_path):
+    quantized, opened = pfv.export_onnx(small(), tmp_path / "a.onnx", precision="int8"), wheel(TENSORRT)
+    monkeypatch.setattr(os, "environ", {})
+    Session(path, "tensorrt")
+    assert opened[0].options == {"trt_fp16_enable": "False", "trt_int8_enable": "False"}
+    assert os.environ["NVIDIA_TF32_OVERRIDE"] == "0"
+    with pytest.raises(ProviderError, match="no MatMulInteger.*Export it in fp16"):
+        Session(quantized, "tensorrt")
+
+
+def test_a_forked_child_uses_a_predictor_and_exits(path):
+    code = """
+import os, signal, sys, paddle_fused_vit as pfv
+predictor = pfv.Predictor(sys.argv[1], threads=2)
+expected = predictor.predict(sys.argv[2])
+if not (child := os.fork()):
+    signal.alarm(60)
+    sys.exit(predictor.predict(sys.argv[2]) != expected)
+print(os.waitpid(child, 0)[1])
+"""
+    without_ours = "import os; os.environ.pop('ORT_DISABLE_TELEMETRY', None)"
+    assert python(without_ours + code, path, PHOTOS[0]).stdout == "0\n"
+
+
 def test_directml(path, wheel):
     opened = wheel(DML)
     running = Session(path, "directml", pinned_batch=4)
@@ -102,7 +137,7 @@ def test_directml(path, wheel):
 
 
 def test_rival_wheels_are_named(path, monkeypatch):
-    monkeypatch.setattr(session, "installed_wheels", lambda: ["onnxruntime", "onnxruntime-gpu"])
+    monkeypatch.setattr(providers, "installed_wheels", lambda: ["onnxruntime", "onnxruntime-gpu"])
     cure = "pip uninstall -y onnxruntime onnxruntime-gpu, then install only one"
     with pytest.warns(Notice, match=cure), pytest.raises(ProviderError, match=cure):
         Session(path, "cuda")

@@ -6,7 +6,8 @@ from PIL import Image
 from samples import CAT, PHOTOS, photo
 
 from paddle_fused_vit import zoo
-from paddle_fused_vit.images import UnreadableImageError, find_images, prepare
+from paddle_fused_vit.finding import find_images
+from paddle_fused_vit.images import UnreadableImageError, prepare
 from paddle_fused_vit.processing import Preprocessing
 
 DEIT, VIT = (zoo.spec_of(f"{family}_base_patch16_224").preprocessing for family in ("DeiT", "ViT"))
@@ -22,7 +23,7 @@ def encoded(image, kind, **options):
     return buffer.getvalue()
 
 
-@pytest.mark.parametrize("size", [None, (97, 131), (1500, 701)])
+@pytest.mark.parametrize("size", [None, (97, 131), (1500, 701), (2500, 3700)])
 @pytest.mark.parametrize("settings", [VIT, DEIT, zoo.spec_of("DeiT_base_patch16_384").preprocessing, SHITU])
 def test_matches_paddleclas_own_transforms(settings, size):
     from paddleclas.deploy.python import preprocess
@@ -134,7 +135,7 @@ def test_unreadable(image, reason):
 
 
 def test_folders(tmp_path):
-    wanted = ["b/B.JPG", "b/深/猫 1.png", "z.webp"]
+    wanted = ["a.mpo", "a.pbm", "b/B.JPG", "b/深/猫 1.png", "z.webp"]
     for name in (*wanted, "Thumbs.db", "b/._B.JPG", "notes.txt", ".git/a.png"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()

@@ -139,7 +139,9 @@ def test_bad_options(options, message):
 
 
 def test_it_pickles(predictor):
-    from_layer = pfv.Predictor(small_vit(), "DeiT_tiny_patch16_224", labels=list("abcdefghij"))
+    layer = small_vit()
+    from_layer = pfv.Predictor(layer, "DeiT_tiny_patch16_224", labels=list("abcdefghij"))
+    layer.set_state_dict(small_vit(1).state_dict())  # neither the Predictor nor its pickle follows
     for original in (predictor, from_layer):
         assert pickle.loads(pickle.dumps(original)).predict(PHOTOS) == original.predict(PHOTOS)
 

@@ -58,6 +58,15 @@ def test_it_computes_what_the_graph_computes(tmp_path, name, fused):
     assert_same(loaded(images()), expected, 1e-4, 1e-4)
 
 
+@pytest.mark.parametrize("name", ["clip", "tokens"])
+def test_a_fused_export_with_an_open_size(tmp_path, name):
+    model, x = STOCK[name](), images(size=(16, 64))
+    expected, folder = model(x), save_graph(pfv.fuse(model), tmp_path, (None, 3, None, None))
+    assert_same(pfv.load(folder, img_size=(16, 64))(x), expected, 1e-4, 1e-4)
+    with pytest.raises(ValueError, match="a size of whole patches"):
+        pfv.load(folder, img_size=34)
+
+
 def test_heads_scale_and_epsilon_come_from_the_graph(tmp_path):
     spec = sources.read(save_graph(STOCK["no zoo shape"](), tmp_path, (2, 3, 32, 32))).spec
     assert (spec.num_heads, spec.depth, spec.mlp_dim, spec.scale, spec.epsilon) == (5, 3, 90, 0.7, 7e-4)

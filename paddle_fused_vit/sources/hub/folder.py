@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from ...files import unchanged
 from ...overrides import Overrides
 from ...resample import resized
 from ...spec import Array, ViT
@@ -66,7 +67,8 @@ def _read_tensors(paths: list[Path]) -> dict[str, Array]:
     tensors: dict[str, Array] = {}
     for path in paths:
         try:
-            with safe_open(path, "numpy") as file:
+            # Not mapped, which would end the process if the file is saved again meanwhile.
+            with unchanged(path), safe_open(path, "numpy", backend="pread") as file:
                 names = file.keys()
                 if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
                     import ml_dtypes  # noqa: F401 (teaches NumPy that type, and takes half a second)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ... import zoo
+from ...files import user_path
 from ...overrides import Overrides
 from ...processing import Postprocessing, Preprocessing, Processing
 from ...spec import ViT
@@ -50,7 +51,7 @@ class Config:
             raise TypeError(f"arch is a name, an Arch section or the path of a config, but got {type(arch).__name__}.")
         if isinstance(arch, str) and re.fullmatch(r"\w+", arch):
             return cls.of_name(arch)
-        path = Path(arch).expanduser()
+        path = user_path(arch)
         document = config_files.load(path)
         if config := cls._of_document(document, path):
             return config

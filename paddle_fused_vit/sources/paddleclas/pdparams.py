@@ -1,13 +1,14 @@
 """Reads a .pdparams file, which is a pickle, without Paddle and without running anything in it."""
 
-import mmap
+import os
 import pickle
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from ...files import unchanged
 from ...notice import notify
 from ...spec import Array
 from ..tensors import widen_bfloat16
@@ -112,6 +113,19 @@ class _Unpickler(pickle._Unpickler):
         return _ALLOWED[key]
 
 
+class _Bounded:
+    """Reads no more than the file has, whatever a damaged length asks for.
+
+    A memory map would do that too, but it ends the process if the file is saved again meanwhile.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._size, self.readline = file, os.fstat(file.fileno()).st_size, file.readline
+
+    def read(self, count: int, /) -> bytes:
+        return self._file.read(min(count, self._size))
+
+
 def _flatten(node: Any, name: str) -> dict[str, Array]:
     if isinstance(node, tuple) and len(node) == 2:  # a tensor in a nested dict is (its name, values)
         node = node[1]
@@ -131,13 +145,13 @@ def _flatten(node: Any, name: str) -> dict[str, Array]:
 
 def read(path: Path) -> dict[str, Array]:
     """Every array in the file, with bfloat16 widened. Keys of nested dicts are joined with dots."""
-    with path.open("rb") as file:
+    with unchanged(path), path.open("rb") as file:
         if (start := file.read(2))[:1] != pickle.PROTO:
             kind = "a zip archive, as PyTorch saves" if start == b"PK" else "not a pickle" if start else "empty"
             raise ValueError(f"{path} is {kind}. A {SUFFIX} file written by paddle.save is needed.")
         try:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                arrays = _flatten(_Unpickler(content).load(), "")
+            file.seek(0)
+            arrays = _flatten(_Unpickler(_Bounded(file)).load(), "")
         except _ForbiddenError as error:
             raise ValueError(
                 f"{path} asks for {error}, but only arrays and plain containers are read. "

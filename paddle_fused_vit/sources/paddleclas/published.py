@@ -1,13 +1,13 @@
 """PaddleClas's published weights, through its own address and cache."""
 
 import hashlib
-import tempfile
 import urllib.parse
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
 
 from ... import zoo
+from ...files import replacing
 
 
 def download(name: str, use_ssld: bool = False) -> Path:
@@ -31,15 +31,14 @@ def _fetch(url: str, subfolder: str) -> Path:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder, urllib.request.urlopen(url, timeout=30) as reply:
-            unfinished, size = Path(folder, path.name), reply.length
+        with replacing(path) as unfinished, urllib.request.urlopen(url, timeout=30) as reply:
+            size = reply.length
             with wrap_file(
                 reply, size or 0, description=path.name, console=Console(stderr=True), transient=True
             ) as body:
                 written = unfinished.write_bytes(body.read())
             if written < (size or 1):
                 raise OSError(f"only {written} bytes came")
-            unfinished.replace(path)
     except (OSError, HTTPException) as error:
         raise OSError(f"Can't download {url}: {error}. Fetch it another way and save it as {path}.") from error
     return path

@@ -14,6 +14,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 
+from ....description import parse_description
 from ....spec import Array
 from ...tensors import widen_bfloat16
 from . import pdiparams
@@ -23,12 +24,12 @@ FUSED, SCORE_OPS = "fused_vit_encoder", ("softmax", "sigmoid")
 _LAYOUT = frozenset("reshape transpose flatten squeeze unsqueeze cast assign share_data dropout combine".split())
 _COMPUTING = frozenset(
     "conv2d matmul linear_v2 add multiply divide scale concat slice split split_with_num unbind softmax sigmoid gelu "
-    "tanh layer_norm batch_norm mean p_norm maximum clip".split()
+    "tanh layer_norm batch_norm mean p_norm maximum clip pad3d".split()
 )
 # Stock models apply these to weights and sizes alone. Nothing else is run: some ops write files, or are random.
 _ON_CONSTANTS = frozenset(
     "parameter full full_int_array full_like assign_value shape shape64 stack expand expand_as tile gather gather_nd "
-    "index_select subtract floor_divide bicubic_interp bilinear_interp".split()
+    "index_select subtract floor_divide remainder eye bicubic_interp bilinear_interp".split()
 )
 _SHAPES, _ENDS = ("shape", "shape64"), ("data", "feed", "fetch")
 
@@ -227,6 +228,17 @@ def _is_identity(op: Op) -> bool:
     )
 
 
+def _fused_shape(op: Op, images: Array) -> tuple[int, ...]:
+    """Of our op's output. Its token count is open where the image size is."""
+    tokens, dim = op.attributes["out_shape"]
+    if tokens < 0:
+        names = parse_description(op.attributes["description"], "It")["weights"].split(",")
+        patch = op.operands[2][names.index("patch_embed.proj.weight")].shape[-1]
+        patches = (images.shape[2] // patch) * (images.shape[3] // patch)
+        tokens = sum(name.endswith("_token") for name in names) + patches - op.attributes["readout"][0]
+    return len(images), tokens, dim
+
+
 def run(path: Path, size: tuple[int, int] | None) -> Run:
     """`size` is used only if the graph leaves the image size open."""
     with paddle.pir_utils.IrGuard(), _temporary_scope() as scope:
@@ -249,8 +261,7 @@ def run(path: Path, size: tuple[int, int] | None) -> Run:
             feeds: dict[str, Array] = {}
             for source, op in zip(computing, ops, strict=True):
                 if op.kind == FUSED:  # its description says what it computes, so only what follows it is run
-                    shape = (len(images), *op.attributes["out_shape"])
-                    op.output = np.random.default_rng(1).standard_normal(shape, np.float32)
+                    op.output = np.random.default_rng(1).standard_normal(_fused_shape(op, images), np.float32)
                     feeds |= _feed_instead(program, source, op.output)
             output = _execute(program, scope, feeds | _feed_instead(program, data, images), ops, fetch)
     return Run([op for op in ops if not _is_identity(op)], images, output, half)

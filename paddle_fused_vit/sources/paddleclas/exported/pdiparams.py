@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ....files import unchanged
 from ....spec import Array
 
 # Before each tensor: a version, the count of LoD levels and another version, all zero; then its TensorDesc's length.
@@ -32,7 +33,7 @@ def read(path: Path) -> list[Array]:
 
     arrays: list[Array] = []
     size = path.stat().st_size
-    with path.open("rb") as file:
+    with unchanged(path), path.open("rb") as file:
         while header := file.read(_HEADER.size):
             *zeros, length = _HEADER.unpack(header)
             if any(zeros) or length > size - file.tell():

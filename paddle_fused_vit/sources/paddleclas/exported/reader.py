@@ -28,10 +28,14 @@ def read_graph(path: Path, size: tuple[int, int] | None) -> tuple[ViT, Any]:
     if not run.ops:
         raise ValueError(f"{path} holds no plain ViT.")
     activation = run.ops.pop() if len(run.ops) > 1 and run.ops[-1].kind in SCORE_OPS else None
+    if [op.kind for op in run.ops[:3]] == ["pad3d", "slice", FUSED]:  # an open size; their result is compared below
+        del run.ops[:2]
     ops, first = Cursor(path, run.ops), run.ops[0]
     starts: list[Op] = []
     streams: list[Array] = []
     if first.kind == FUSED:
+        if first.input is not None and first.input.shape != run.images.shape:
+            ops.refuse("the images are padded before it. Choose a size of whole patches")
         if first.input is not None and probe.difference(run.images, first.input, _HALF_TOLERANCE):
             ops.refuse("the images are rearranged before it")
         spec = read_fused_encoder(ops, run.images)
