@@ -57,11 +57,14 @@ def layers(stock: Any) -> Figures:
     yield "fuse ViT-B, s", once_s(lambda: pfv.fuse(stock))
     for name, source in (("ViT-B", BASE), ("ViT-tiny", TINY)):
         eager, static = pfv.load(source), paddle.jit.to_static(pfv.load(source), full_graph=True)
+        watched = pfv.load(source)
+        held = watched.parameters()  # as by an optimiser, so that each call reads them all
         yield from zip(
-            (f"{name} eager, ms", f"{name} static, ms"),
-            medians_ms(partial(eager.forward, x), partial(static, x), rounds=30),
+            (f"{name} eager, ms", f"{name} static, ms", f"{name} eager, its weights held elsewhere, ms"),
+            medians_ms(*(partial(model, x) for model in (eager.forward, static, watched.forward)), rounds=30),
             strict=True,
         )
+        del held
 
     def weights(*parts: Any) -> list[Any]:
         return [tensor for part in parts for tensor in (part.weight, part.bias)]

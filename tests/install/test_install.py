@@ -27,6 +27,11 @@ paddle.jit.save(model, "saved", [paddle.static.InputSpec([None, 3, 32, 32])])
 traced = [paddle.jit.to_static(copy.deepcopy(model), full_graph=whole) for whole in (True, False)]
 for twin in (paddle.jit.load("saved"), *traced):
     np.testing.assert_allclose(twin(x).numpy(), model(x).numpy(), atol=1e-5)
+for twin in (model, *traced):
+    before = twin(x).numpy()
+    paddle.assign(np.ones([48, 192], "float32"), twin.blocks[0].mlp.fc1.weight)
+    assert not np.allclose(twin(x).numpy(), before)
+    np.testing.assert_allclose(twin(x).numpy(), model(x).numpy(), atol=1e-5)
 """
 
 
@@ -159,6 +164,30 @@ def test_without_a_compiler_or_paddle(source, tmp_path):
     assert "on cpu, int8 on ONNX Runtime" in environment.run(*command, "predict", "a.onnx", CAT)
     assert "installed without its kernels" in environment.run(*command, "predict", *model, CAT, status=1)
     assert "PROBLEM" not in environment.run(*command, "doctor")
+
+
+ON_OPENVINO = """
+import sys, numpy as np, paddle_fused_vit as pfv
+from paddle_fused_vit.onnx import providers
+for precision in ("fp32", "int8"):
+    path = pfv.export_onnx(sys.argv[1], f"{precision}.onnx", precision=precision)
+    ours, plain = pfv.Predictor(path, provider="openvino", threads=1), pfv.Predictor(path, provider="cpu")
+    actual, expected = (predictor.embed([sys.argv[2]] * 3) for predictor in (ours, plain))
+    assert np.linalg.norm(actual - expected) < (0.06 if precision == "int8" else 1e-4) * np.linalg.norm(expected)
+    print(ours.runs_on, providers.prepare("openvino", path, 1)[0][1]["num_of_threads"])
+"""
+
+
+def test_the_real_openvino_provider(source, tmp_path):
+    """Its wheel would overwrite the ONNX Runtime that the other tests use."""
+    environment = Environment(tmp_path, CXX="", PATH=str(tmp_path / "venv/bin"))
+    environment.install(source, "onnxruntime-openvino")
+    assert "openvino, int8 on ONNX Runtime 1" in environment.run("-c", ON_OPENVINO, TIMM_TINY, CAT)
+    command = ["-m", "paddle_fused_vit"]
+    environment.run(*command, "export", TIMM_TINY, "-o", "own.onnx", "--target", "onnxruntime")
+    assert "as target standard" in environment.run(
+        *command, "predict", "own.onnx", CAT, "--provider", "openvino", status=1
+    )
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from helpers import python
@@ -105,6 +106,15 @@ def test_tensorrt_computes_in_the_files_precision_or_says_that_it_cannot(path, w
     assert os.environ["NVIDIA_TF32_OVERRIDE"] == "0"
     with pytest.raises(ProviderError, match="no MatMulInteger.*Export it in fp16"):
         Session(quantized, "tensorrt")
+
+
+def test_openvino_leaves_out_the_pass_that_spoils_int8_files_of_format_1(tmp_path):
+    model = onnx.load(FIXTURES / "format1/model.onnx")
+    for precision, spoiled in (("fp32", False), ("int8", True)):
+        onnx.helper.set_model_props(model, {KEY: json.dumps({"format": 1, "precision": precision})})
+        onnx.save(model, tmp_path / "a.onnx")
+        ((_, options),) = providers.prepare("openvino", tmp_path / "a.onnx", None)
+        assert ("LP_TRANSFORMS_MODE" in options.get("load_config", "")) == spoiled
 
 
 def test_a_forked_child_uses_a_predictor_and_exits(path):
