@@ -2,8 +2,9 @@
 
 import io
 import os
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -28,6 +29,8 @@ _WHITE_IS_ZERO = 0  # a TIFF's PhotometricInterpretation
 def _from_array(array: Array) -> Image.Image:
     if array.dtype not in (np.uint8, np.uint16) or array.shape[2:] not in ((), (1,), (3,), (4,)) or array.ndim < 2:
         raise ValueError(f"an array must be uint8 of [height, width, 3], but is {array.dtype} of {list(array.shape)}")
+    if array.shape[1:] == (1,):  # as cv2.imencode may give
+        raise ValueError("an array of one column is no picture. If it holds a file, pass its tobytes()")
     array = array if array.dtype == np.uint8 else _grey_levels(16)[array]
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
@@ -38,22 +41,21 @@ def _grey_levels(bits: int) -> Array:
 
 
 def _open_file(path: str) -> BinaryIO:
-    """A pipe that nobody writes to reads as empty. Given a name, Pillow would wait for it, and map some formats."""
+    """Given a name, Pillow would map some formats, which ends the process if the file is written meanwhile."""
     if not path:
         raise ValueError("its path is empty")
-    no_wait = getattr(os, "O_NONBLOCK", 0)
-    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | no_wait))  # noqa: SIM115
-    if no_wait:
-        os.set_blocking(file.fileno(), True)
-    return file
+    # A pipe may never be written to. Those of the shell, such as /dev/stdin, are asked for by name.
+    if stat.S_ISFIFO(os.stat(path).st_mode) and not path.startswith("/dev/"):
+        raise ValueError("it is a pipe, not a file")
+    return open(path, "rb")
 
 
 def read_whole(file: Any) -> bytes:
-    """From its start, as Pillow reads an open file."""
-    if getattr(file, "seekable", bool)():
-        file.seek(0)
+    """From its start if it can seek, as Pillow reads an open file."""
     if isinstance(file, io.TextIOBase):
         raise ValueError("its file is open as text. Open it with 'rb'")
+    with suppress(AttributeError, OSError):
+        file.seek(0)
     return bytes(file.read())
 
 
@@ -85,7 +87,11 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
         levels = _grey_levels(tags.get(ExifTags.Base.BitsPerSample, (16,))[0])
         if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
             levels = 255 - levels
-        return Image.fromarray(levels[np.asarray(image)])
+        values = np.asarray(image)
+        grey = Image.fromarray(levels[values])
+        if "transparency" in image.info:
+            grey.putalpha(Image.fromarray(values != image.info["transparency"]))
+        return grey
     if image.mode in ("I", "F"):
         raise ValueError("its pixels are signed or have 32 bits, whose range is unknown")
     return image

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .signals import stoppable, uninterrupted
@@ -35,10 +35,18 @@ def unchanged(path: Path) -> Iterator[None]:
             raise ValueError(f"{path} was written while it was being read. Try again once it is saved.")
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe or a device, which can't be replaced."""
+    return path.exists() and not path.is_file()
+
+
 def check_output(path: Path, inputs: Iterable[object]) -> None:
     """Before the work, so that none of it is lost. `inputs` that are no paths are passed over."""
     if path.is_dir():
         raise ValueError(f"The output must be a file, but {path} is a folder.")
+    folder = path.resolve().parent
+    if not is_stream(path) and folder.is_dir() and not os.access(folder, os.W_OK):
+        raise PermissionError(f"The output can't be written, since {folder} is read-only.")
     if not path.is_file():
         return
     for other in inputs:
@@ -48,13 +56,20 @@ def check_output(path: Path, inputs: Iterable[object]) -> None:
         raise PermissionError(f"{path} is read-only, so it is not replaced.")
 
 
+def _copy_access(older: Path, new: Path) -> None:
+    shutil.copymode(older, new)
+    if hasattr(os, "chown"):
+        with suppress(OSError):  # only root can give a file away
+            os.chown(new, older.stat().st_uid, older.stat().st_gid)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a temporary name to write to. If the block ends well, that file takes the place of `path`.
 
     So do any others that are written beside it, under their own names. A pipe or device is written as it is.
     """
-    if path.exists() and not path.is_file():
+    if is_stream(path):
         yield path
         return
     path = path.resolve()  # a link stays one
@@ -65,7 +80,7 @@ def replacing(path: Path) -> Iterator[Path]:
             with file.open("r+b") as written:  # or a crash could leave the name to an empty file
                 os.fsync(written.fileno())
             if path.exists():
-                shutil.copymode(path, file)
+                _copy_access(path, file)
         with uninterrupted():
             for file in files:
                 file.replace(path.with_name(file.name))

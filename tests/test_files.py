@@ -73,7 +73,8 @@ def test_a_stopped_run_keeps_what_is_done_though_it_is_stopped_twice(command, na
     before = sorted(os.listdir())
     setup = at_call("pfv.Predictor._vectors", 3, number) + at_call("os.fsync", 1, signal.SIGINT)
     assert in_a_process(setup, *OUTPUTS[name], name, "--batch-size", 1).returncode == status
-    assert (rows(name), sorted(os.listdir())) == (2, before)
+    partial = name.replace(".", ".partial.")
+    assert (Path(name).read_text(), rows(partial), sorted(os.listdir())) == (OLD, 2, sorted([*before, partial]))
 
 
 def test_ctrl_c_while_the_archive_is_written_loses_nothing(command):
@@ -82,7 +83,7 @@ def test_ctrl_c_while_the_archive_is_written_loses_nothing(command):
 
 
 @pytest.mark.parametrize("name", ["old.npz", "old.jsonl"])
-def test_a_run_that_fails_keeps_what_is_done_unless_there_is_an_older_file(command, monkeypatch, name):
+def test_a_run_that_fails_keeps_what_is_done_and_any_older_file(command, monkeypatch, name):
     def failing(self, images, normalize):
         if len(images) == 1:
             raise MemoryError
@@ -93,7 +94,7 @@ def test_a_run_that_fails_keeps_what_is_done_unless_there_is_an_older_file(comma
     assert rows(name) == 2
     Path(name).write_text(OLD)
     command(*OUTPUTS[name], name, "--batch-size", 2, status=1)
-    assert Path(name).read_text() == OLD
+    assert (Path(name).read_text(), rows(name.replace(".", ".partial."))) == (OLD, 2)
 
 
 def test_sigterm_in_an_export_from_python_leaves_no_folder(command):

@@ -1,7 +1,11 @@
 """Imports point one way, and both READMEs have the same examples."""
 
 import ast
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,10 +18,10 @@ LAYERS = [
     "files",
     "spec labels",
     "zoo reference resample description random_weights quantized overrides evaluation",
-    "finding decoding images decode_pool sources native dataset",
+    "finding decoding images sources native dataset",
     "runtime",
     "nn onnx",
-    "backends",
+    "backends decode_pool",
     "predictor __init__",
     "bench",
     "cli __main__ bench/__main__",
@@ -55,6 +59,17 @@ def test_cxx_includes_point_one_way():
         text = path.read_text()
         assert set(re.findall(r'#include "(\w+)/', text)) <= CXX_MAY_INCLUDE[path.parent.name], path
         assert path.parent.name != "cuda" or path.name == "ptx.h" or not re.search(r"\basm\b", text), path
+
+
+def test_a_clone_runs_the_installed_copy_and_says_when_they_differ(tmp_path):
+    clone = shutil.copytree(
+        ROOT / "paddle_fused_vit", tmp_path / "paddle_fused_vit", ignore=shutil.ignore_patterns("*.so")
+    )
+    command = [sys.executable, "-c", "import paddle_fused_vit as pfv; assert pfv.info()['isa']"]
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}, "check": True, "capture_output": True}
+    assert subprocess.run(command, **options).stderr == b""
+    (clone / "zoo.py").write_text("edited = True")
+    assert b"which differs" in subprocess.run(command, **options).stderr
 
 
 @pytest.mark.parametrize("language", ["python", "sh"])

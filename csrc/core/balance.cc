@@ -84,7 +84,12 @@ void even_out(int count, const double* left, const double* right, double* left_f
     products += left[i] * right[i];
     if (left[i] > 0 && right[i] > 0) ratios.push_back(left[i] / right[i]);
   }
-  if (!std::isfinite(products) || ratios.empty()) return;
+  if (!std::isfinite(products)) return;
+  if (ratios.empty()) {  // every pair has a zero, as in a pruned head
+    std::fill_n(left_factors, count, 0);
+    std::fill_n(right_factors, count, 0);
+    return;
+  }
   const auto median = ratios.begin() + ratios.size() / 2;
   std::nth_element(ratios.begin(), median, ratios.end());
   const double product = products / ratios.size();

@@ -51,13 +51,16 @@ inline std::vector<Weight> read_in_full(std::vector<Weight> weights, const phi::
   return weights;
 }
 
-// With `seal_all`, the caller knows that nobody can reach these weights, now or later.
-inline void fill_checksums(std::vector<Weight>& weights, const phi::Place& place, bool seal_all) {
+// With `in_predictor`, they are a predictor's own, which nobody has been given a way to.
+inline void fill_checksums(std::vector<Weight>& weights, const phi::Place& place,
+                           bool in_predictor) {
   std::vector<Weight> unknown;
   std::vector<std::pair<Weight*, std::shared_ptr<Seal>>> waiting;
   for (Weight& weight : weights) {
     std::shared_ptr<Seal> seal = Seals::instance().find(weight.view.data);
-    if (!seal && seal_all) seal = Seals::instance().seal(weight.view.data, weight.memory);
+    if (!seal && in_predictor)
+      seal = Seals::instance().seal(weight.view.data, weight.memory, /*by_predictor=*/true);
+    if (seal && seal->by_predictor && !in_predictor) seal = nullptr;
     weight.checksum = seal ? seal->checksum.load() : 0;
     if (weight.checksum != 0) continue;
     unknown.push_back(weight);

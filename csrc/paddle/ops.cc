@@ -6,7 +6,7 @@
 namespace fused_vit {
 namespace {
 
-// Whether this thread is inside a Paddle Inference predictor, which shows its weights to nobody.
+// Whether this thread is inside a Paddle Inference predictor that has shown its weights to nobody.
 thread_local bool in_predictor = false;
 
 Packed pack(const std::string& description, const std::vector<Weight>& weights, fv_place place) {
@@ -50,7 +50,7 @@ Tensor capture(const std::string& description, std::vector<Weight> weights, cons
 }
 
 Tensor run(const std::string& description, const std::vector<Tensor>& tensors, const Tensor& x,
-           const Tensor* positions, fv_readout readout, bool seal_all) {
+           const Tensor* positions, fv_readout readout, bool vouched) {
   return guarded([&] {
     const phi::Place place = place_of_weights(tensors);
     const fv_place where = place_of(place);
@@ -67,7 +67,7 @@ Tensor run(const std::string& description, const std::vector<Tensor>& tensors, c
     int capturing;
     check(fv_is_capturing(where, &capturing));
     if (capturing) return capture(description, weights, call, place);
-    fill_checksums(weights, place, seal_all);
+    fill_checksums(weights, place, vouched);
     const Packed model = cache.find(
         description, weights, [&] { return pack(description, weights, where); },
         [&](const std::vector<Weight>& some) { return read_in_full(some, place); });
@@ -105,7 +105,7 @@ std::vector<DataType> encoder_dtype(const DataType&, const DataType&, const std:
 // Its weights may be a graph's inputs or results, so a predictor does not vouch for them.
 std::vector<Tensor> stage(const Tensor& x, const Tensor& /*trainable*/,
                           const std::vector<Tensor>& weights, const std::string& description) {
-  return {run(description, weights, x, nullptr, {}, /*seal_all=*/false)};
+  return {run(description, weights, x, nullptr, {}, /*vouched=*/false)};
 }
 
 std::vector<Shape> stage_shape(const Shape& x, const Shape&, const std::vector<Shape>&) {
@@ -134,7 +134,8 @@ std::vector<Tensor> seal(const std::vector<Tensor>& weights) {
     for (size_t i = 0; i + 1 < weights.size(); ++i) {
       words_of(sealed)[i] = is_unshared(weights[i], weights.back(), own);
       if (words_of(sealed)[i])
-        Seals::instance().seal(weights[i].data(), dense(weights[i]).Holder());
+        Seals::instance().seal(weights[i].data(), dense(weights[i]).Holder(),
+                               /*by_predictor=*/false);
     }
     return sealed;
   })};
@@ -145,7 +146,7 @@ std::vector<Tensor> checksums(const std::vector<Tensor>& tensors) {
   return {guarded([&] {
     const phi::Place place = place_of_weights(tensors);
     std::vector<Weight> weights = weights_of(tensors, place);
-    fill_checksums(weights, place, /*seal_all=*/false);
+    fill_checksums(weights, place, /*in_predictor=*/false);
     const Tensor sums = empty(weights.size(), DataType::INT64, phi::CPUPlace());
     for (size_t i = 0; i < weights.size(); ++i) words_of(sums)[i] = weights[i].checksum;
     return sums;

@@ -18,16 +18,18 @@ namespace fused_vit {
 struct Seal {
   std::weak_ptr<void> memory;         // once it is freed, its address may be another tensor's
   std::atomic<uint64_t> checksum{0};  // 0 until an op has worked it out
+  bool by_predictor;                  // then it holds only for calls that are vouched for too
 };
 
 class Seals : public ProcessWide<Seals> {
  public:
-  std::shared_ptr<Seal> seal(const void* address, std::weak_ptr<void> memory) {
+  std::shared_ptr<Seal> seal(const void* address, std::weak_ptr<void> memory, bool by_predictor) {
     std::lock_guard<std::mutex> lock(mutex_);
     for (auto seal = seals_.begin(); seal != seals_.end();)
       seal->second->memory.expired() ? seal = seals_.erase(seal) : ++seal;
     const auto seal = seals_[address] = std::make_shared<Seal>();
     seal->memory = std::move(memory);
+    seal->by_predictor = by_predictor;
     return seal;
   }
 

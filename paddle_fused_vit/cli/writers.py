@@ -14,7 +14,7 @@ from typing import Any, TextIO, TypeAlias
 
 import numpy as np
 
-from ..files import check_output, replacing, user_path, write_text
+from ..files import check_output, is_stream, replacing, user_path, write_text
 from ..signals import uninterrupted
 from .terminal import printable
 
@@ -89,7 +89,7 @@ def _npz(path: Path) -> Iterator[Callable[[Record], None]]:
     """Vectors wait on disk, since the archive starts with their count."""
     names: list[str] = []
     width = 0
-    with tempfile.TemporaryFile(dir=path.parent) as spool:
+    with tempfile.TemporaryFile(dir=None if is_stream(path) else path.parent) as spool:
 
         def write(record: Record) -> None:
             nonlocal width
@@ -121,22 +121,31 @@ def _lines(kind: str, path: Path | None) -> Iterator[Callable[[Record], None]]:
         yield write
 
 
-def save(kind: str, path: Path | None, records: Iterator[Record]) -> None:
-    """If it is stopped, what is done is kept. An older file gives way to that, but not to a run that failed."""
-    if (first := next(records, None)) is None:
-        return
-    replaces, stop = path is not None and path.is_file(), None
-    with ExitStack() as signals, ExitStack() as files:
-        if path and (replaces or kind == "npz"):  # other lines can be followed as they come
-            path = files.enter_context(replacing(path))
-        write = files.enter_context(_npz(path) if path and kind == "npz" else _lines(kind, path))
+def _write_all(kind: str, path: Path | None, records: Iterable[Record], signals: ExitStack) -> BaseException | None:
+    """Returns what stopped it early, if anything did. From then on `signals` holds back any further Ctrl-C."""
+    with _npz(path) if path and kind == "npz" else _lines(kind, path) as write:
         try:
-            for record in chain([first], records):
+            for record in records:
                 write(record)
         except (KeyboardInterrupt, Exception) as cause:
-            if replaces and not isinstance(cause, KeyboardInterrupt):
-                raise
-            stop = cause
-        signals.enter_context(uninterrupted())
+            return cause
+        finally:
+            signals.enter_context(uninterrupted())
+    return None
+
+
+def save(kind: str, path: Path | None, records: Iterator[Record]) -> None:
+    """If the run is stopped or fails, what is done is kept: beside an older file, and never in its place."""
+    if (first := next(records, None)) is None:
+        return
+    records, has_older = chain([first], records), path is not None and path.is_file()
+    with ExitStack() as signals:
+        if path is None or not (has_older or kind == "npz"):  # new lines can be followed as they come
+            stop = _write_all(kind, path, records, signals)
+        else:
+            with replacing(path) as unfinished:
+                if (stop := _write_all(kind, unfinished, records, signals)) and has_older:
+                    partial = unfinished.rename(unfinished.with_suffix(f".partial{unfinished.suffix}"))
+                    print(f"{path} stays as it was. What is done is beside it, in {partial.name}.", file=sys.stderr)
     if stop:
         raise stop

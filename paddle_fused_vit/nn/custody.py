@@ -29,7 +29,16 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 class OwnReference(weakref.ref[paddle.Tensor]):
-    """A weak reference that only its own tensor holds, and that therefore gives nobody a way to it."""
+    """A weak reference of a tensor's own `set_value`, which is held only if that is."""
+
+
+def _references(owner: Mapping[str, Any], key: str) -> int:
+    return sys.getrefcount(owner[key])
+
+
+def _other_references(owner: Mapping[str, Any], key: str) -> int:
+    """To owner[key], besides the owner's. Python's versions differ in how many the counting itself makes."""
+    return _references(owner, key) - _references({key: object()}, key) if key in owner else 0
 
 
 class Table(MutableMapping[str, Any]):
@@ -55,16 +64,15 @@ class Table(MutableMapping[str, Any]):
             self._unseal(key)
             # While it traces, Paddle puts a graph's values in the table, and then the weights again.
             before = self._tensors.get(key)
-            if isinstance(before, EagerTensor) and isinstance(tensor, EagerTensor) and tensor is not before:
+            if isinstance(before, EagerTensor) and not isinstance(tensor, paddle.pir.Value) and tensor is not before:
                 self._readers.pop(key, None)
                 replacements += 1
             self._tensors[key] = tensor
 
     def __delitem__(self, key: str) -> None:
-        with _lock:
-            self._unseal(key)
-            self._readers.pop(key, None)
-            del self._tensors[key]
+        if key in self:
+            self[key] = None
+        del self._tensors[key]
 
     def __contains__(self, key: object) -> bool:
         return key in self._tensors
@@ -97,12 +105,13 @@ class Table(MutableMapping[str, Any]):
             self._sealed.remove(key)
             _broken_seals += 1
 
-    def _holders(self, key: str) -> tuple[int, int, int]:
-        """References to the weight, strong and weak, and to the handle that get_tensor() gives."""
+    def _is_held_elsewhere(self, key: str) -> bool:
+        """Through the weight itself, its set_value, the handle that get_tensor() gives, or a weak reference."""
         return (
-            sys.getrefcount(self._tensors[key]) - len(self._readers.get(key, ())),
-            sum(type(reference) is not OwnReference for reference in weakref.getweakrefs(self._tensors[key])),
-            sys.getrefcount(self._tensors[key].get_tensor()),
+            _other_references(self._tensors, key) != len(self._readers.get(key, ()))
+            or _other_references(vars(self._tensors[key]), "set_value") > 0
+            or _other_references({key: self._tensors[key].get_tensor()}, key) > 0
+            or any(type(reference) is not OwnReference for reference in weakref.getweakrefs(self._tensors[key]))
         )
 
 
@@ -118,7 +127,7 @@ class Slot(NamedTuple):
 
     def peek(self) -> Any:
         """The weight with its seal intact, for callers that neither write to it nor keep it."""
-        return self.table._tensors[self.key]
+        return self.table._tensors.get(self.key)
 
     def add_reader(self, reader: object) -> None:
         """`reader` has one reference to the weight for as long as it lives, and only ever reads it."""
@@ -126,9 +135,9 @@ class Slot(NamedTuple):
 
 
 @cache
-def _unheld() -> Slot:
-    """A tensor that nothing else holds, to compare with: the counts depend on Python's and Paddle's versions."""
-    return Slot(Table({"tensor": paddle.to_tensor([0.0], place="cpu")}), "tensor")
+def _unshared() -> paddle.Tensor:
+    """For the op to compare its own counts with, since they depend on Paddle's version."""
+    return paddle.to_tensor([0.0], place="cpu")
 
 
 class Custody:
@@ -144,21 +153,25 @@ class Custody:
     def peek(self) -> list[Any]:
         return [table._tensors[key] for table, key in self.slots]
 
-    def seal(self) -> bool:
-        """Seals those that nobody else holds. Returns whether all have stayed sealed since the last time."""
-        if self._all_sealed_at == _broken_seals:
-            return True
+    @property
+    def untouched(self) -> bool:
+        """Whether the last seal() left all of them sealed, and they still are."""
+        return self._all_sealed_at == _broken_seals
+
+    def seal(self) -> None:
+        """Seals those that nobody else holds."""
+        if self.untouched:
+            return
         with _lock:
             unsealed = [slot for slot in self.slots if slot.key not in slot.table._sealed]
             unheld = [slot for slot in unsealed if self._is_unheld(slot)]
             if unheld:  # the op counts the holders that Python can't see
-                sealed = glue.run_on_list("fused_vit_seal", [slot.peek() for slot in (*unheld, _unheld())])
+                sealed = glue.run_on_list("fused_vit_seal", [*(slot.peek() for slot in unheld), _unshared()])
                 for (table, key), is_sealed in zip(unheld, sealed, strict=True):
                     if is_sealed:
                         table._sealed.add(key)
             if all(key in table._sealed for table, key in unsealed):
                 self._all_sealed_at = _broken_seals
-        return False
 
     def forget(self) -> None:
         """Has the next call read and pack all the weights again."""
@@ -168,8 +181,8 @@ class Custody:
 
     @staticmethod
     def _is_unheld(slot: Slot) -> bool:
-        (table, key), (control, control_key) = slot, _unheld()
+        table, key = slot
         if not isinstance(slot.peek(), EagerTensor) or not slot.peek()._is_initialized():
             return False
         table._addresses[key] = slot.peek().data_ptr()
-        return slot.peek().is_contiguous() and table._holders(key) == control._holders(control_key)
+        return slot.peek().is_contiguous() and not table._is_held_elsewhere(key)

@@ -15,6 +15,7 @@ from .custody import Custody, Slot, Table
 from .stored import QuantizedTable
 
 _OUR_OPS = "custom_op.fused_vit_"
+_predictors_hide_weights = True
 
 
 def _only_ours_read(value: paddle.pir.Value) -> bool:
@@ -76,8 +77,16 @@ def _build_loaded_layer(build: Callable[..., None], layer: PirTranslatedLayer, a
         custody.take_over(layer)
 
 
+def _get_handle(get: Callable[..., Any], predictor: Any, args: Any, kwargs: Any) -> Any:
+    """It finds any variable by its name, weights too. Clones share those, so no predictor is vouched for after that."""
+    global _predictors_hide_weights
+    if not {*args, *kwargs.values()} <= {*predictor.get_input_names(), *predictor.get_output_names()}:
+        _predictors_hide_weights = False
+    return get(*args, **kwargs)
+
+
 def _run_predictor(run: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    glue.set_in_predictor(True)
+    glue.set_in_predictor(_predictors_hide_weights)
     try:
         return run(*args, **kwargs)
     finally:
@@ -99,4 +108,6 @@ def install() -> None:
     wrap_function_wrapper(PartialProgramLayer, "sot_call", _run_program)
     wrap_function_wrapper(PirTranslatedLayer, "__init__", _build_loaded_layer)
     wrap_function_wrapper(paddle.inference.Predictor, "run", _run_predictor)
+    wrap_function_wrapper(paddle.inference.Predictor, "get_input_handle", _get_handle)
+    wrap_function_wrapper(paddle.inference.Predictor, "get_output_handle", _get_handle)
     paddle.jit.api._register_save_pre_hook(_before_saving)

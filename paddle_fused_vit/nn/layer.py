@@ -247,15 +247,19 @@ class FusedVisionTransformer(nn.Layer):
         positions = self.pos_embed if spec.pos_embed else None
         if spec.any_size and images.ndim == 4:
             images, positions = any_size.fit(images, positions, self._grid, spec.patch_size, spec.any_size == "pad")
-        # to_static's bytecode mode traces again when an argument changes, and so after a parameter is replaced.
         bytecode = in_sot_simulation_mode()
         first, length, mean = readout
         x = self._run_op(images, positions, [first, length, int(mean)], bytecode, custody.replacements)
         return x.squeeze(1) if mean or length == 1 else x
 
     @custom_ops.untraced
-    def _run_op(self, images: Tensor, positions: Tensor | None, readout: list[int], bytecode: bool, _: int) -> Tensor:
-        """The bytecode mode does not look in here, and so holds no weight itself."""
+    def _run_op(
+        self, images: Tensor, positions: Tensor | None, readout: list[int], bytecode: bool, replacements: int
+    ) -> Tensor:
+        """to_static's `bytecode` mode does not look in here, and so holds no weight itself.
+
+        It traces again when an argument changes, which `replacements` does when a parameter is replaced.
+        """
         if paddle.in_dynamic_mode() or in_to_static_mode():
             weights, description = self._op_arguments(may_be_saved=not (bytecode or paddle.in_dynamic_mode()))
         elif bytecode:  # it first asks only for the result's shape
@@ -264,7 +268,7 @@ class FusedVisionTransformer(nn.Layer):
             raise RuntimeError("A fused layer can't run under paddle.enable_static(). Use paddle.jit.to_static.")
         shape = self._out_shape(images, Readout(readout[0], readout[1], bool(readout[2])))
         tokens = custom_ops.encoder(images, weights, positions, description, readout, shape, self._flops)
-        if self._sub_layers["patch_embed"]._forward_post_hooks:
+        if summary.is_wanted(self._sub_layers["patch_embed"]):
             summary.report([part for part in self.children() if isinstance(part, Holder)], images, tokens)
         return tokens
 

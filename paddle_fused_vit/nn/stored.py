@@ -30,15 +30,16 @@ class QuantizedTable(Table):
         self._floats = Custody(slots[name] for name in self._names)
         self._precision, self._heads = precision, heads
         self._made_from: dict[str, object] = {}  # by block
-        self._current = False
+        self._current = False  # whether the last refresh ran to its end
 
     def refresh(self) -> None:
+        if self._current and self._floats.untouched:
+            return
         if not self._floats.slots[0].peek()._is_initialized():
             return  # after drop_float_weights(), which the op reports
         with paddle.base.dygraph.guard(), paddle.no_grad():
-            if self._floats.seal() and self._current:
-                return
             self._current = False
+            self._floats.seal()
             floats = dict(zip(self._names, self._floats.peek(), strict=True))
             checksums = dict(zip(floats, glue.run_on_list("fused_vit_checksums", list(floats.values())), strict=True))
             for block, group in groupby(floats, _block_of):

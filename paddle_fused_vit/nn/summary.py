@@ -13,9 +13,14 @@ def is_summary_hook(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "paddle.hapi.model_summary"
 
 
+def is_wanted(part: nn.Layer) -> bool:
+    """A part of the encoder takes no other hook."""
+    return bool(part._forward_post_hooks)
+
+
 def report(parts: list[nn.Layer], images: Tensor, tokens: Tensor) -> None:
     row = FusedEncoder()
     for index, parameter in enumerate(parameter for part in parts for parameter in part.parameters()):
-        row.add_parameter(f"parameter_{index}", parameter)
+        row._parameters[f"parameter_{index}"] = parameter  # add_parameter refuses those of a graph
     for hook in parts[0]._forward_post_hooks.values():
         hook(row, (images,), tokens)

@@ -80,7 +80,7 @@ def _openvino_options(path: Path, threads: int | None) -> dict[str, str]:
     fields, has_own_operators = _our_fields(path)
     if fields and has_own_operators:
         raise ProviderError(f"The openvino provider can't read the operators in {path}. Export it as target standard.")
-    if (fields.get("format"), fields.get("precision")) == (1, "int8"):  # see StandardGraph.first_tokens
+    if fields.get("precision") == "int8":  # that pass spoils older files; see StandardGraph.first_tokens
         options["load_config"] = json.dumps({"CPU": {"LP_TRANSFORMS_MODE": "NO"}})
     return options
 

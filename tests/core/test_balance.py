@@ -70,6 +70,19 @@ def test_a_huge_channel_whose_partner_is_zero(target, emulated):
             assert error(target, scaled(sides, factors)) <= 2 * usual, (sides, factors)
 
 
+@pytest.mark.parametrize(
+    "sides",
+    [
+        (PAIRS["q and k"][1], outputs("attn.qkv", slice(0, SPEC.head_size))),
+        (PAIRS["v"][0], [("attn.proj.weight", ALL)]),
+        (norm("norm2"), [("mlp.fc1.weight", ALL)]),
+    ],
+    ids=["a head's q", "the projection", "fc1"],
+)
+def test_a_huge_channel_before_a_part_that_is_pruned_whole(target, sides):
+    assert error(target, scaled(sides, (1e6, 0))) <= 2 * error(target, random_weights(SPEC))
+
+
 @pytest.mark.parametrize("pair", PAIRS)
 def test_every_channel_with_a_scale_of_its_own_or_all_with_one(base, pair):
     target = replace(base, precision="fp16", kernel=None)  # which has the least range

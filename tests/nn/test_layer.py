@@ -167,6 +167,7 @@ def test_summary_counts_what_it_counts_of_the_stock_model(capsys, nested):
     assert paddle.summary(fused, (1, 3, 32, 32)) == paddle.summary(stock, (1, 3, 32, 32))
     assert capsys.readouterr().out.count("FusedEncoder") == 1
     assert_same(fused(images()), stock(images()))
+    assert paddle.summary(paddle.jit.to_static(fused, full_graph=True), (1, 3, 32, 32))["total_params"] > 50_000
 
 
 def test_a_thread_with_a_stack_of_64_kib():

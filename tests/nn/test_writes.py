@@ -15,17 +15,18 @@ from paddle import nn
 from paddle.static import InputSpec
 
 import paddle_fused_vit as pfv
+from paddle_fused_vit.nn import graphs
 
 SPEC = [InputSpec([None, 3, 32, 32], "float32")]
 SHAPE, PLACE, STEP = [48, 192], (7, 13), 30.0  # of an FFN matrix; the one value that changes
 BUMP = np.zeros(SHAPE, np.float32)
 BUMP[PLACE] = STEP
-CORNER = small_vit().blocks[1].mlp.fc1.weight.numpy()[0, 0]
+ORIGINAL = small_vit().blocks[1].mlp.fc1.weight.numpy()
 
 
 def target(model):
     """Found by a value that no test changes, since a loaded model has other names."""
-    (weight,) = (w for w in model.state_dict().values() if list(w.shape) == SHAPE and w.numpy()[0, 0] == CORNER)
+    (weight,) = (w for w in model.state_dict().values() if list(w.shape) == SHAPE and w.numpy()[0, 0] == ORIGINAL[0, 0])
     return weight
 
 
@@ -73,6 +74,7 @@ WRITES = {
 HOLDS = {
     "the parameter": (lambda w: w, lambda held: poke(held.data_ptr())),
     "a weak reference": (weakref.ref, lambda held: poke(held().data_ptr())),
+    "its set_value": (lambda w: w.set_value, lambda held: held(ORIGINAL + BUMP)),
     "detach": (lambda w: w.detach(), lambda held: poke(held.data_ptr())),
     "a slice": (lambda w: w[0:9], lambda held: poke(held.data_ptr())),
     "get_tensor": (lambda w: w.get_tensor(), lambda held: held.set(np.array(held) + BUMP, paddle.CPUPlace())),
@@ -179,14 +181,19 @@ def test_an_untouched_model_is_not_read_again(case):
         as_floats(address)[PLACE] -= STEP
 
 
-def test_a_predictor_does_not_read_its_weights_again(originals, answers, tmp_path):
+def test_a_predictor_reads_its_weights_again_once_it_has_handed_one_out(originals, answers, tmp_path, monkeypatch):
+    monkeypatch.setattr(graphs, "_predictors_hide_weights", True)
     name = target(saved_as(copy.deepcopy(originals["fp32"]), tmp_path)).name
     config = paddle.inference.Config(str(tmp_path / "model.json"), str(tmp_path / "model.pdiparams"))
-    predictor = paddle.inference.create_predictor(config)
-    assert_same(predictor.run([images()])[0], answers["fp32"][0], 0, 1e-6)
-    weight = predictor.get_input_handle(name)  # no input at all
-    weight.copy_from_cpu(weight.copy_to_cpu() + BUMP)
-    assert_same(predictor.run([images()])[0], answers["fp32"][0], 0, 1e-6)
+    predictor, (before, after) = paddle.inference.create_predictor(config), answers["fp32"]
+    predictor.get_input_handle(*predictor.get_input_names())
+    for get_handle, values, expected in (
+        (predictor.get_input_handle.__wrapped__, ORIGINAL, before),
+        (predictor.get_input_handle.__wrapped__, ORIGINAL + BUMP, before),  # behind our back: nothing is read
+        (predictor.get_input_handle, ORIGINAL + BUMP, after),
+    ):
+        get_handle(name).copy_from_cpu(values)
+        assert_same(predictor.run([images()])[0], expected, 0, 1e-6)
 
 
 def test_an_executors_scope_is_read_on_every_call(originals, answers, tmp_path):
@@ -246,6 +253,16 @@ def test_a_new_parameter(originals, answers, mode):
             model(images())
     else:
         assert_same(model(images()), answers[precision][1], 0, 1e-6)
+
+
+@pytest.mark.parametrize("remove", [delattr, lambda model, name: setattr(model, name, None)])
+def test_a_parameter_that_is_removed_and_then_set(originals, remove):
+    model = paddle.jit.to_static(copy.deepcopy(originals["fp32"]), full_graph=True)
+    model(images())
+    remove(model, "cls_token")
+    model.cls_token = paddle.create_parameter([1, 1, 48], "float32")
+    with pytest.raises(RuntimeError, match="replaced after this graph was traced"):
+        model(images())
 
 
 def test_a_traced_int8_model_follows_an_average_of_all_its_weights_into_its_file(tmp_path):

@@ -108,7 +108,7 @@ def test_tensorrt_computes_in_the_files_precision_or_says_that_it_cannot(path, w
         Session(quantized, "tensorrt")
 
 
-def test_openvino_leaves_out_the_pass_that_spoils_int8_files_of_format_1(tmp_path):
+def test_openvino_leaves_out_the_pass_that_spoils_older_int8_files(tmp_path):
     model = onnx.load(FIXTURES / "format1/model.onnx")
     for precision, spoiled in (("fp32", False), ("int8", True)):
         onnx.helper.set_model_props(model, {KEY: json.dumps({"format": 1, "precision": precision})})

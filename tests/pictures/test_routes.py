@@ -1,8 +1,10 @@
 """One picture gives one answer, however it is stored and passed."""
 
 import io
+import mmap
 import os
 import struct
+import tarfile
 import threading
 import time
 from pathlib import Path
@@ -10,6 +12,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+from helpers import python
 from PIL import Image
 from samples import CAT, PHOTOS, TIMM_TINY, photo, small
 from test_images import encoded
@@ -76,6 +79,33 @@ def test_deep_greys(predictor, tmp_path, kind):
     assert_all_give(predictor, routes(DEEP[kind](np.asarray(plain).astype(int)), tmp_path), plain)
 
 
+def test_a_transparent_grey_in_16_bits(predictor, tmp_path):
+    levels = np.asarray(photo().convert("L")) // 32 * 32
+    data = encoded(Image.fromarray(levels.astype(np.uint16) * 257), "PNG", transparency=96 * 257)
+    assert_all_give(predictor, routes(data, tmp_path), np.where(levels == 96, np.uint8(255), levels))
+
+
+def test_other_kinds_of_open_file(predictor, tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        archive.add(os.path.realpath(CAT))
+    with tarfile.open(tmp_path / "a.tar", "r|") as stream, open(CAT, "rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        assert_all_give(predictor, [stream.extractfile(stream.next()), mapped, mapped], CAT)
+    with pytest.raises(UnreadableImageError, match="pass its tobytes"):
+        predictor.embed(np.fromfile(CAT, np.uint8)[:, None])
+
+
+def test_many_huge_pictures_take_the_memory_of_one(tmp_path):
+    Image.new("RGBA", (9000, 9000)).save(tmp_path / "huge.png", compress_level=1)
+    code = """
+import re, sys, paddle_fused_vit as pfv
+pfv.Predictor(sys.argv[1], threads=16).embed([sys.argv[2]] * 8)
+print(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0])
+"""
+    two_copies = 2 * 4 * 9000 * 9000
+    assert 1024 * int(python(code, TIMM_TINY, tmp_path / "huge.png").stdout) < 1.5 * two_copies
+
+
 def exif(*entries):
     """Each is a tag, a type, a count and four bytes."""
     fields = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
@@ -109,7 +139,7 @@ def test_each_item_of_a_list_keeps_its_row(predictor, tmp_path, monkeypatch):
         errors, images = [], ["~photo.jpg", "", "pipe.jpg", as_text, "~nobody.jpg", io.BytesIO(b"\n" * 9)]
         rows = predictor.embed(images, on_error=errors.append)
     assert np.isnan(rows[:, 0]).tolist() == [False, *[True] * 5]
-    reasons = ["path is empty", "pipe.jpg: it is no picture", "Open it with 'rb'", "No such file", "no picture"]
+    reasons = ["path is empty", "pipe.jpg: it is a pipe", "Open it with 'rb'", "No such file", "no picture"]
     assert all(reason in str(error) for reason, error in zip(reasons, errors, strict=True))
     assert [result["filename"] for result in predictor.predict(list(pfv.find_images(".")), on_error=id)] == [
         "~photo.jpg"

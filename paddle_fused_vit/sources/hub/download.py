@@ -44,6 +44,10 @@ def fetch(repository: str, revision: str | None = None) -> Path:
             if not constants.HF_HUB_OFFLINE:
                 notify(f"The hub did not answer for {repository} ({_reason(error)}). Using the copy in its cache.")
             return cached
+        if isinstance(error, PermissionError) and error.filename:
+            raise PermissionError(
+                f"Can't keep {repository} in {error.filename}. Point HF_HOME at a folder that you can write to."
+            ) from error
         raise FileNotFoundError(
             f"There is no file {repository} or {repository}.pdparams, and the Hugging Face hub did not give it "
             f"({_reason(error)}). Behind a mirror, set HF_ENDPOINT."
