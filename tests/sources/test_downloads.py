@@ -1,5 +1,6 @@
 """Downloads, from servers that the tests start."""
 
+import errno
 import hashlib
 import json
 import os
@@ -126,6 +127,15 @@ def test_a_failed_update_leaves_the_cached_copy_in_use(tmp_path, serve):
         commit[0] = "2" * 40
         assert "the Hugging Face hub did not give it" in read(check=False).stderr
     assert read(HF_HUB_OFFLINE="1").stdout == "1000\n"
+
+
+def test_a_cache_that_cannot_be_written(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(errno.EACCES, "Permission denied", str(tmp_path))
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    with pytest.raises(PermissionError, match=f"Can't keep {TIMM_TINY} in {tmp_path}. Point HF_HOME"):
+        download.fetch(TIMM_TINY)
 
 
 def test_a_revision():
