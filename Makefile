@@ -8,7 +8,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(RUN) -m pytest -q
 NATIVE := $(shell find csrc cmake -type f) CMakeLists.txt setup.py pyproject.toml
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cc' -o -name '*.cu')
 
-.PHONY: bench bench-peers sweep test test-cuda test-faults test-slow test-install test-aarch64 fuzz \
+.PHONY: bench bench-peers sweep test test-cuda test-faults test-precision test-slow test-install test-aarch64 fuzz \
 	cuda-build cuda-build-sm70 gpu-check wheel lint format
 
 bench: $(VENV)/.package
@@ -20,7 +20,7 @@ bench-peers: $(VENV)/.package $(VENV)/.peers
 sweep: $(VENV)/.package $(VENV)/.peers
 	@$(RUN) benchmarks/sweep.py $(ARGS)
 
-test: test-cuda
+test: test-cuda $(VENV)/.backbones
 	$(RUN) tests/emulation/run.py emulated-cpu -n auto --maxprocesses 4
 	$(PYTEST) -n auto --maxprocesses 4 $(ARGS)
 
@@ -29,6 +29,10 @@ test-cuda: $(VENV)/.package $(VENV)/.test
 
 test-faults: $(VENV)/.package $(VENV)/.test
 	$(RUN) tests/emulation/plant_faults.py
+
+# PHOTOS is a folder of photographs.
+test-precision: $(VENV)/.package $(VENV)/.test
+	$(PYTEST) -s tests/sources/test_precision_bounds.py --photos "$(or $(PHOTOS),$(error Pass PHOTOS=FOLDER))"
 
 test-slow: $(VENV)/.package $(VENV)/.test
 	$(INSTALL) 'ray[data]'
@@ -71,12 +75,12 @@ lint: $(VENV)/.package $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: $(VENV)/.test
 	$(BIN)/ruff check --quiet --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CXX_FILES)
+	@$(BIN)/clang-format -i $(CXX_FILES)
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -84,6 +88,10 @@ $(BIN)/uv:
 
 $(VENV)/.bench $(VENV)/.test $(VENV)/.peers $(VENV)/.wheel: $(VENV)/.%: requirements/%.txt | $(BIN)/uv
 	$(INSTALL) -r $<
+	@touch $@
+
+$(VENV)/.backbones: requirements/backbones.txt $(VENV)/.test
+	$(INSTALL) --no-deps -r $<
 	@touch $@
 
 $(VENV)/.package: $(VENV)/.bench $(NATIVE)

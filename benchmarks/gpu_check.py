@@ -24,17 +24,22 @@ import numpy as np  # noqa: E402
 import torch  # noqa: E402
 from timm_model import build_timm  # noqa: E402
 
-from paddle_fused_vit import reference, zoo  # noqa: E402
-from paddle_fused_vit.description import PRECISIONS, describe_encoder, packed_names  # noqa: E402
 from paddle_fused_vit.files import write_text  # noqa: E402
-from paddle_fused_vit.random_weights import random_weights  # noqa: E402
-from paddle_fused_vit.spec import ViT  # noqa: E402
+from paddle_fused_vit.model import families, reference  # noqa: E402
+from paddle_fused_vit.model.arrays import relative_error  # noqa: E402
+from paddle_fused_vit.model.precision import PRECISIONS  # noqa: E402
+from paddle_fused_vit.model.program import packed_weights, to_text  # noqa: E402
+from paddle_fused_vit.model.random_weights import random_weights  # noqa: E402
+from paddle_fused_vit.model.spec import ViT  # noqa: E402
+from paddle_fused_vit.model.vit_programs import features_of, vit_program  # noqa: E402
 
 STEPS = ("build", "test", "time", "sanitize")
 
 
 def source_hash() -> str:
-    files = sorted(path for folder in ("core", "cuda") for path in (ROOT / "csrc" / folder).iterdir())
+    files = sorted(
+        path for folder in ("base", "quant", "model", "cuda") for path in (ROOT / "csrc" / folder).rglob("*.*")
+    )
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:16]
 
 
@@ -122,24 +127,23 @@ class Check:
             return tensor.data_ptr(), "float32", list(tensor.shape)
 
         weights = {name: torch.from_numpy(array).to(self.place) for name, array in vit.weights.items()}
-        model = core.Model(
-            describe_encoder(vit.spec, precision), [raw(weights[name]) for name in packed_names(vit.spec)], 0
-        )
+        program = vit_program(vit.spec, {"features": features_of(vit.spec)})
+        model = core.Model(to_text(program, precision), [raw(weights[name]) for name in packed_weights(program)], 0)
 
         def bind(x: Any) -> tuple[Callable[[], Any], Any]:
             def call() -> Any:
                 stream = torch.cuda.current_stream().cuda_stream if self.real else 0
-                return core.Call(raw(x), raw(weights["pos_embed"]), (0, 1, False), stream)
+                return core.Call(raw(x), raw(weights["pos_embed"]), stream)
 
-            shape, size = model.plan(call())
+            (shape,), size = model.plan(call())
             tokens, workspace = (
                 torch.empty(shape, device=self.place),
                 torch.empty(size, dtype=torch.uint8, device=self.place),
             )
 
             def run() -> Any:
-                model.run(call(), tokens.data_ptr(), workspace.data_ptr(), size)
-                return torch.addmm(weights["head.bias"], tokens[:, 0], weights["head.weight"])
+                model.run(call(), [tokens.data_ptr()], workspace.data_ptr(), size)
+                return torch.addmm(weights["head.bias"], tokens, weights["head.weight"])
 
             result = run()
             if not self.real:
@@ -180,7 +184,7 @@ class Check:
         sys.path.insert(0, str(self.folder))
         core, rows = import_module("_native" if self.real else "_emulated"), []
         for name in self.arguments.models:
-            spec = zoo.spec_of(
+            spec = families.spec_of(
                 name, **{} if self.real else {"depth": 1, "embed_dim": 64, "num_heads": 2, "img_size": 32}
             )
             vit = ViT(spec, random_weights(spec))
@@ -192,7 +196,7 @@ class Check:
                 for engine, bind in self._engines(core, vit):
                     for batch in self.arguments.batches:
                         call, result = bind(torch.from_numpy(images[:batch]).to(self.place))
-                        error = float(f"{reference.relative_error(result[:1].cpu().numpy(), expected):.2g}")
+                        error = float(f"{relative_error(result[:1].cpu().numpy(), expected):.2g}")
                         rows.append(
                             {
                                 "model": name,

@@ -82,6 +82,36 @@ def layers(stock: Any) -> Figures:
         time.sleep(0.5)  # for its threads to stop spinning
 
 
+def backbones(folder: Path) -> Figures:
+    from paddleseg.models.backbones import ViT_base_patch16_224
+
+    model, x = pfv.load(BASE), paddle.randn([1, 3, 224, 224])
+
+    def loop_over_parts() -> Any:
+        tokens = paddle.concat([model.cls_token, model.patch_embed(x)], 1) + model.pos_embed
+        for block in model.blocks:
+            tokens = block(tokens)
+        return model.norm(tokens)
+
+    calls = {
+        "ViT-B forward_tokens, ms": partial(model.forward_tokens, x),
+        "ViT-B forward_intermediates at four blocks, ms": partial(model.forward_intermediates, x, [2, 5, 8, 11]),
+        "ViT-B as a loop over its parts, ms": loop_over_parts,
+    }
+    yield from zip(calls, medians_ms(*calls.values(), rounds=60), strict=True)
+
+    paddle.save(model.state_dict(), str(folder / "backbone.pdparams"))
+    stock = ViT_base_patch16_224(img_size=512, pretrained=str(folder / "backbone.pdparams"))
+    stock.eval()
+    start, fused, x = time.perf_counter(), pfv.fuse(stock), paddle.randn([1, 3, 512, 512])
+    yield "fuse PaddleSeg's ViT-B, s", time.perf_counter() - start
+    paddle.base.core.set_num_threads(pfv.info()["threads"])
+    times = medians_ms(partial(stock, x), partial(fused, x), rounds=5)
+    yield from zip(("stock PaddleSeg ViT-B at 512x512, ms", "fused PaddleSeg ViT-B at 512x512, ms"), times, strict=True)
+    paddle.base.core.set_num_threads(1)
+    time.sleep(0.5)
+
+
 def save_sources(stock: Any, folder: Path) -> dict[str, list[Any]]:
     """ViT-B as each kind of source, with the arguments that name it."""
     transforms = [{"ResizeImage": {"size": 224}}, {"NormalizeImage": {"mean": [0.5] * 3, "std": [0.5] * 3}}]
@@ -171,7 +201,15 @@ def main() -> None:
     paths, case, figures = list(pfv.find_images(sys.argv[1])), Case(weights=BASE), {}
     stock = case.stock(case.vit())
     with tempfile.TemporaryDirectory() as name, paddle.no_grad():
-        for group in (layers(stock), starts(stock, paths[0], Path(name)), pictures(paths, Path(name)), memory(paths)):
+        folder = Path(name)
+        groups = (
+            layers(stock),
+            backbones(folder),
+            starts(stock, paths[0], folder),
+            pictures(paths, folder),
+            memory(paths),
+        )
+        for group in groups:
             for label, value in group:
                 figures[label] = float(f"{value:.3g}")
                 print(f"{value:9.2f}  {label}", flush=True)

@@ -13,10 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from paddle_fused_vit.bench.case import Case, UnavailableError
+from paddle_fused_vit.bench.case import Case
 from paddle_fused_vit.bench.engines import Engine, Running
+from paddle_fused_vit.bench.unavailable import UnavailableError
 from paddle_fused_vit.cli import main
-from paddle_fused_vit.spec import Array, ViT
+from paddle_fused_vit.model.arrays import Array
+from paddle_fused_vit.model.spec import ViT
 
 CONVERTED = Path(__file__).resolve().parents[1] / "build/peers"
 # ONNX Runtime has no such switch, so it runs uncapped.

@@ -11,13 +11,13 @@ from typing import Any
 import peers
 from common import RESULTS, run_case, save
 
-from paddle_fused_vit import zoo
 from paddle_fused_vit.bench.case import Case
 from paddle_fused_vit.bench.engines import STOCK, fused
 from paddle_fused_vit.files import replacing
+from paddle_fused_vit.model import families
+from paddle_fused_vit.model.random_weights import random_weights
+from paddle_fused_vit.model.spec import ViT
 from paddle_fused_vit.native import core
-from paddle_fused_vit.random_weights import random_weights
-from paddle_fused_vit.spec import ViT
 
 DINO: dict[str, Any] = {
     "img_size": 518,
@@ -34,7 +34,7 @@ class DinoCase(Case):
     """PaddleClas has no DINOv2, but its CAE class can be given the same layers."""
 
     def vit(self) -> ViT:
-        spec = zoo.cae_spec(**DINO)
+        spec = families.cae_spec(**DINO)
         return ViT(spec, random_weights(spec))
 
     def stock(self, vit: ViT) -> Any:

@@ -2,8 +2,8 @@ from typing import Any
 
 import numpy as np
 
-from paddle_fused_vit.bench.case import UnavailableError
-from paddle_fused_vit.spec import ViT
+from paddle_fused_vit.bench.unavailable import UnavailableError
+from paddle_fused_vit.model.spec import ViT
 
 
 def build_timm(vit: ViT) -> Any:

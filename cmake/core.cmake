@@ -16,51 +16,27 @@ target_include_directories(fused_vit_options INTERFACE ${FUSED_VIT_CSRC})
 target_compile_options(fused_vit_options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 target_link_libraries(fused_vit_options INTERFACE Threads::Threads)
 
-set(FUSED_VIT_SOURCES
-    core/balance.cc
-    core/checksum.cc
-    core/description.cc
-    core/encoder.cc
-    core/fused_vit.cc
-    core/model.cc
-    core/quantize.cc
-    core/self_check.cc
-    core/single_stage.cc
-    core/tensor.cc
-    core/weights.cc
-    cpu/backend.cc
-    cpu/packed.cc
-    cpu/pages.cc
-    cpu/thread_pool.cc
-    cpu/tiers.cc)
-list(TRANSFORM FUSED_VIT_SOURCES PREPEND ${FUSED_VIT_CSRC}/)
-set(FUSED_VIT_CUDA_SOURCES
-    attention.cu
-    attention_fma.cu
-    backend.cc
-    checksum.cu
-    elementwise.cu
-    gemm.cu
-    layer_norm.cu
-    library.cc
-    linear.cc
-    stages.cc)
-list(TRANSFORM FUSED_VIT_CUDA_SOURCES PREPEND ${FUSED_VIT_CSRC}/cuda/)
+# processor.cc and absent.cc are apart, since the tests and a build with CUDA replace them.
+file(GLOB FUSED_VIT_SOURCES CONFIGURE_DEPENDS ${FUSED_VIT_CSRC}/base/*.cc ${FUSED_VIT_CSRC}/quant/*.cc
+     ${FUSED_VIT_CSRC}/model/*.cc ${FUSED_VIT_CSRC}/cpu/*.cc ${FUSED_VIT_CSRC}/api/c/*.cc)
+list(FILTER FUSED_VIT_SOURCES EXCLUDE REGEX "/cpu/(instruction_set|processor)\\.cc$")
+file(GLOB FUSED_VIT_CUDA_SOURCES CONFIGURE_DEPENDS ${FUSED_VIT_CSRC}/cuda/*.cc
+     ${FUSED_VIT_CSRC}/cuda/kernels/*.cu)
+list(FILTER FUSED_VIT_CUDA_SOURCES EXCLUDE REGEX "/absent\\.cc$")
+
 # These rely on the compiler to vectorise them. The checksum reads any tensor as 32-bit words.
 set_source_files_properties(
-  ${FUSED_VIT_CSRC}/core/balance.cc ${FUSED_VIT_CSRC}/core/checksum.cc
-  ${FUSED_VIT_CSRC}/core/quantize.cc
+  ${FUSED_VIT_CSRC}/model/balance.cc ${FUSED_VIT_CSRC}/base/checksum.cc
+  ${FUSED_VIT_CSRC}/quant/codes.cc
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-strict-aliasing")
 
 # Compiles the kernels for one instruction set into `target`.
-function(add_tier target name)
-  cmake_parse_arguments(TIER "" "LANES" "FLAGS" ${ARGN})
+function(add_instruction_set target name)
+  cmake_parse_arguments(ISA "" "LANES" "FLAGS" ${ARGN})
   set(objects ${target}_${name})
-  add_library(${objects} OBJECT ${FUSED_VIT_CSRC}/cpu/tier.cc)
+  add_library(${objects} OBJECT ${FUSED_VIT_CSRC}/cpu/instruction_set.cc)
   target_link_libraries(${objects} PRIVATE fused_vit_options)
-  target_compile_definitions(
-    ${objects} PRIVATE FUSED_VIT_TIER=${name} FUSED_VIT_TIER_NAME="${name}"
-                       FUSED_VIT_LANES=${TIER_LANES})
-  target_compile_options(${objects} PRIVATE -ffp-contract=fast -fno-math-errno ${TIER_FLAGS})
+  target_compile_definitions(${objects} PRIVATE FUSED_VIT_ISA=${name} FUSED_VIT_LANES=${ISA_LANES})
+  target_compile_options(${objects} PRIVATE -ffp-contract=fast -fno-math-errno ${ISA_FLAGS})
   target_link_libraries(${target} PRIVATE ${objects})
 endfunction()

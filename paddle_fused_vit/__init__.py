@@ -8,17 +8,17 @@ from .installed import installed_folder
 if _installed := installed_folder():
     __path__ = [_installed]
 
-from .zoo import ZOO
+from .model.families import ZOO
 
 if TYPE_CHECKING:
-    from .finding import find_images
+    from .model.processing import Postprocessing, Preprocessing
     from .nn import ops
     from .nn.factories import load, register
     from .nn.fuse import fuse
     from .nn.layer import FusedVisionTransformer
     from .onnx.export import export_onnx
-    from .predictor import Predictor
-    from .processing import Postprocessing, Preprocessing
+    from .predict.finding import find_images
+    from .predict.predictor import Predictor
     from .runtime import info, set_num_threads
 
 # Loaded on first use, so that importing the package does not import Paddle.
@@ -28,10 +28,10 @@ _HOMES = {
     "load": ".nn.factories",
     "register": ".nn.factories",
     "export_onnx": ".onnx.export",
-    "Predictor": ".predictor",
-    "Preprocessing": ".processing",
-    "Postprocessing": ".processing",
-    "find_images": ".finding",
+    "Predictor": ".predict.predictor",
+    "Preprocessing": ".model.processing",
+    "Postprocessing": ".model.processing",
+    "find_images": ".predict.finding",
     "info": ".runtime",
     "set_num_threads": ".runtime",
 } | {f"Fused_{name}": ".nn.factories" for name in ZOO}

@@ -5,6 +5,7 @@ def pytest_addoption(parser):
     kinds = ("cpu", "emulated-cpu", "emulated-gpu", "gpu", "rehearsal")
     parser.addoption("--target", choices=kinds, default="cpu", help="where tests/core runs")
     parser.addoption("--build-folder", default="build/emulated", help="the core for every target but cpu")
+    parser.addoption("--photos", help="a folder to hold the precisions' bounds on, in the place of two photographs")
     parser.addoption("--fuzz-rounds", type=int, default=200, help="damaged inputs for each reader")
 
 

@@ -11,7 +11,8 @@ from unittest.mock import patch
 import numpy as np
 import paddle
 
-from paddle_fused_vit.random_weights import random_arrays
+from paddle_fused_vit.model.random_weights import random_arrays
+from paddle_fused_vit.native import core
 
 SMALL = {
     "img_size": 32,
@@ -81,7 +82,9 @@ def as_array(value):
     return value.astype("float32").numpy() if isinstance(value, paddle.Tensor) else value
 
 
-def assert_same(actual, expected, rtol=5e-3, atol=1e-3):
+def assert_same(actual, expected, rtol=0, atol=None):
+    """By default, within the bound of what `auto` is here."""
+    atol = {"fp32": 1e-4, "bf16x3": 5e-4}[core.choose("auto")[0]] if atol is None else atol
     actual, expected = as_array(actual), as_array(expected)
     assert actual.shape == expected.shape
     assert np.isfinite(expected).all()

@@ -8,9 +8,9 @@ import numpy as np
 import skimage
 from PIL import Image
 
-from paddle_fused_vit import zoo
-from paddle_fused_vit.random_weights import random_weights
-from paddle_fused_vit.spec import ViT
+from paddle_fused_vit.model import families
+from paddle_fused_vit.model.random_weights import random_weights
+from paddle_fused_vit.model.spec import ViT
 
 VIT_BASE = "google/vit-base-patch16-224"
 DINO = "facebook/dinov2-small"
@@ -22,7 +22,7 @@ SMALL_SIZES = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "nu
 
 
 def small(name="DeiT_tiny_patch16_224", **options):
-    spec = zoo.spec_of(name, **SMALL_SIZES | {"class_num": 10} | options)
+    spec = families.spec_of(name, **SMALL_SIZES | {"class_num": 10} | options)
     spec = replace(spec, labels=tuple(f"class {index}" for index in range(spec.class_num if spec.classifies else 0)))
     return ViT(spec, random_weights(spec))
 

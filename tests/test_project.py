@@ -6,59 +6,74 @@ import re
 import shutil
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 from samples import code_blocks
 
 ROOT = Path(__file__).parents[1]
-# A module may import from its own line and from those above it.
+PACKAGE = ROOT / "paddle_fused_vit"
+# A folder may import from those on earlier lines, and from itself.
 LAYERS = [
-    "installed processing notice signals text",
-    "files",
-    "spec labels",
-    "zoo reference resample description random_weights quantized overrides evaluation",
-    "finding decoding images sources native dataset",
+    "choices notice signals text",
+    "files installed",
+    "model",
+    "native",
+    "sources",
     "runtime",
     "nn onnx",
-    "backends decode_pool",
-    "predictor __init__",
+    "predict",
+    "__init__",
     "bench",
-    "cli __main__ bench/__main__",
+    "cli",
+    "__main__ bench/__main__",
 ]
 RANK = {name: rank for rank, line in enumerate(LAYERS) for name in line.split()}
+LOAD_PADDLE = ("nn/", "sources/paddleclas/probe", "sources/paddleclas/exported/graph")
 CXX_MAY_INCLUDE = {
-    "core": {"core", "cpu", "cuda"},
-    "cpu": {"core", "cpu"},
-    "cuda": {"core", "cpu", "cuda"},
-    "python": {"core"},
-    "paddle": {"core", "paddle"},
+    "base": set(),
+    "quant": {"base"},
+    "model": {"base", "quant"},
+    "cpu": {"base", "quant", "model"},
+    "cuda": {"base", "quant", "model"},
+    "api": {"base", "quant", "model", "cpu", "cuda"},
 }
 
 
+def imported_modules(path):
+    """The package's own files that this one imports, also inside functions."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for name in (alias.name for alias in node.names):
+                places = (base / f"{name}.py", base / name / "__init__.py", base / f"{name}.pyi", base / "__init__.py")
+                yield next((place for place in places if place.exists()), base.with_suffix(".py"))
+
+
 def test_python_imports_point_one_way():
-    package = ROOT / "paddle_fused_vit"
-    for path in package.rglob("*.py"):
-        parts = path.relative_to(package).with_suffix("").parts
-        tree, rank = ast.parse(path.read_text()), RANK.get("/".join(parts), RANK[parts[0]])
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                for name in [node.module.partition(".")[0]] if node.module else [alias.name for alias in node.names]:
-                    assert RANK.get(name, RANK["__init__"]) <= rank, f"{path} imports {name}"
-        if parts[0] != "nn" and "/".join(parts) not in (
-            "sources/paddleclas/probe",
-            "sources/paddleclas/exported/graph",
-        ):
-            assert not re.search(r"^(import|from) paddle\b", path.read_text(), re.M), (
-                f"{path} imports Paddle when it is loaded"
-            )
+    def folder(path):
+        name = path.relative_to(PACKAGE).with_suffix("").as_posix()
+        return name if name in RANK else name.partition("/")[0]
+
+    imports = {path: set(imported_modules(path)) for path in PACKAGE.rglob("*.py")}
+    for path, others in imports.items():
+        for other in others:
+            assert folder(other) == folder(path) or RANK[folder(other)] < RANK[folder(path)], f"{path} imports {other}"
+        if not path.relative_to(PACKAGE).as_posix().startswith(LOAD_PADDLE):
+            assert not re.search(r"^(import|from) paddle\b", path.read_text(), re.M), f"{path} loads Paddle"
+    TopologicalSorter(imports).prepare()  # raises on a cycle
 
 
 def test_cxx_includes_point_one_way():
-    for path in (ROOT / "csrc").glob("*/*"):
-        text = path.read_text()
-        assert set(re.findall(r'#include "(\w+)/', text)) <= CXX_MAY_INCLUDE[path.parent.name], path
-        assert path.parent.name != "cuda" or path.name == "ptx.h" or not re.search(r"\basm\b", text), path
+    sources = {path.relative_to(ROOT / "csrc").as_posix(): path.read_text() for path in (ROOT / "csrc").rglob("*.*")}
+    includes = {name: re.findall(r'#include "(?!paddle/)(.*)"', text) for name, text in sources.items()}
+    for name, others in includes.items():
+        folder = name.partition("/")[0]
+        assert {other.partition("/")[0] for other in others} <= CXX_MAY_INCLUDE[folder] | {folder}, name
+        assert folder != "cuda" or name.endswith("/ptx.h") or not re.search(r"\basm\b", sources[name]), name
+        assert name.startswith("api/paddle/") or '#include "paddle/' not in sources[name], name
+    TopologicalSorter(includes).prepare()
 
 
 def test_a_clone_runs_the_installed_copy_and_says_when_they_differ(tmp_path):
@@ -68,7 +83,7 @@ def test_a_clone_runs_the_installed_copy_and_says_when_they_differ(tmp_path):
     command = [sys.executable, "-c", "import paddle_fused_vit as pfv; assert pfv.info()['isa']"]
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}, "check": True, "capture_output": True}
     assert subprocess.run(command, **options).stderr == b""
-    (clone / "zoo.py").write_text("edited = True")
+    (clone / "text.py").write_text("edited = True")
     assert b"which differs" in subprocess.run(command, **options).stderr
 
 

@@ -1,4 +1,4 @@
-// The line between the backend, compiled once, and the kernels, compiled per instruction set. Only
+// The line between the device, compiled once, and the kernels, compiled per instruction set. Only
 // plain data crosses it: the linker keeps one copy of each inline function, and it must not be one
 // with instructions that this processor lacks.
 #pragma once
@@ -6,7 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/backend.h"
+#include "cpu/gemm_plan.h"
+#include "model/device.h"
 
 namespace fused_vit::cpu {
 
@@ -16,19 +17,13 @@ struct RowSource {
   int images, count, stride, width;
 };
 
-struct NormView {
-  const float* weight;  // null: rows pass through unchanged
-  const float* bias;
-  float epsilon;
-};
-
 // Activations as the left operand of a product, in the kernels' own layout.
 struct Operand {
   void* data;
   int rows, depth;
 };
 
-struct PackedLinear {
+struct PackedWeights {
   void* data;
   int inputs, outputs;
 };
@@ -64,7 +59,6 @@ struct AttentionInput {
 
 class Kernels {
  public:
-  virtual const char* name() const = 0;
   // The number format, where it can stand in for the precision that was asked for. Otherwise null.
   virtual const char* own_format() const = 0;
 
@@ -75,13 +69,15 @@ class Kernels {
 
   virtual void layer_norm(const RowSource& in, const NormView& norm, const Operand& out,
                           int threads) const = 0;
-  // With `mean`, out has one row for each image.
-  virtual void layer_norm(const RowSource& in, const NormView& norm, bool mean, float* out,
+  virtual void layer_norm(const RowSource& in, const NormView& norm, float* out,
                           int threads) const = 0;
+  // `out` has one row for each image.
+  virtual void mean(const RowSource& in, float* out, int threads) const = 0;
 
-  virtual void gemm(const Operand& in, const PackedLinear& linear, const RowTarget& out,
+  virtual EngineShape shape() const = 0;
+  virtual void gemm(const Operand& in, const PackedWeights& linear, const RowTarget& out,
                     int threads) const = 0;
-  virtual void gemm(const Operand& in, const PackedLinear& linear, Activation activation,
+  virtual void gemm(const Operand& in, const PackedWeights& linear, Activation activation,
                     const Operand& out, int threads) const = 0;
 
   // Attention writes each head at a multiple of head_stride, followed by zeros.
@@ -98,9 +94,10 @@ class Kernels {
   ~Kernels() = default;
 };
 
-// What one tier can run for a precision on this processor, best first. Any may be null.
-struct Offers {
-  const Kernels* kernels[3];
-};
+// The ways to multiply. Each instruction set has some of them, for some precisions.
+enum class EngineKind { kFloat, kPairedFloat, kInt16, kVnni, kPairedVnni, kAmx };
+
+// instruction_set.cc defines one for each instruction set. It gives null for what that lacks.
+using FindKernels = const Kernels*(EngineKind engine, Precision precision);
 
 }  // namespace fused_vit::cpu

@@ -7,7 +7,7 @@ namespace fused_vit::cpu {
 
 enum class Isa { kPortable, kAvx2, kAvx512, kAmx };
 
-// The best tier that the processor and the operating system allow, up to `cap`.
+// The best instruction set that the processor and the operating system allow, up to `cap`.
 Isa detect_isa(Isa cap);
 
 bool has_avx_vnni();

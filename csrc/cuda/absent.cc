@@ -1,4 +1,4 @@
-#include "cuda/backend.h"
+#include "cuda/dispatch.h"
 
 namespace fused_vit::cuda {
 
@@ -15,7 +15,7 @@ int version() { return 0; }
 const char* absence() { return FUSED_VIT_NO_CUDA_REASON; }
 
 std::vector<Choice> rank_kernels(Precision, fv_dtype, int) { refuse_absent(); }
-std::unique_ptr<Backend> make_backend(Precision, fv_dtype, int, const std::string&) {
+std::unique_ptr<Model> make_model(const ModelSource&, fv_dtype, int, const TrustedResult&) {
   refuse_absent();
 }
 std::vector<char> download(const fv_tensor&, fv_place) { refuse_absent(); }

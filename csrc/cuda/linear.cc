@@ -6,8 +6,8 @@
 #include <tuple>
 #include <utility>
 
-#include "core/arithmetic.h"
-#include "cpu/thread_pool.h"
+#include "base/arithmetic.h"
+#include "base/thread_pool.h"
 
 namespace fused_vit::cuda {
 namespace {
@@ -33,7 +33,7 @@ class Event {
 };
 
 // Quantised models run their patch embedding, and all that is not a weight product, in float16.
-Matrix input_layout(Precision precision, const Linear& linear) {
+Matrix input_layout(Precision precision, const LinearWeights& linear) {
   const int width = round_up(linear.inputs, kWidthMultiple);
   if (precision == Precision::kFp32) return {nullptr, Type::kFloat32, width};
   if (precision == Precision::kBf16x3) return {nullptr, Type::kBfloat16, width, 3, 0};
@@ -45,10 +45,9 @@ Matrix input_layout(Precision precision, const Linear& linear) {
 }  // namespace
 
 // The workspace sizes are those that NVIDIA recommends.
-Context::Context(int device, int capability, Precision precision, Route route)
+Context::Context(int device, int capability, Route route)
     : device(device),
       tensor_cores(capability >= 80),
-      precision(precision),
       route(route),
       library(device, capability >= 90 ? 32 << 20 : 4 << 20) {}
 
@@ -70,10 +69,10 @@ Route Context::fastest(const std::array<int, 4>& shape, const std::vector<Route>
   return fastest_[shape] = best;
 }
 
-DeviceLinear::DeviceLinear(const Context& context, const Linear& linear, int group,
-                           int group_stride)
-    : context_(context),
-      input_(input_layout(context.precision, linear)),
+DeviceLinear::DeviceLinear(std::shared_ptr<const Context> context, Precision precision,
+                           const LinearWeights& linear, int group, int group_stride)
+    : context_(std::move(context)),
+      input_(input_layout(precision, linear)),
       outputs_(round_up(linear.outputs / group * group_stride, kWidthMultiple)),
       bits_(linear.quantized ? linear.quantized->bits : 16),
       scaled_(
@@ -97,9 +96,9 @@ DeviceLinear::DeviceLinear(const Context& context, const Linear& linear, int gro
   }
 }
 
-void DeviceLinear::pack_floats(const Linear& linear, const std::vector<int>& places) {
+void DeviceLinear::pack_floats(const LinearWeights& linear, const std::vector<int>& places) {
   std::vector<float> padded(size_t{1} * input_.width * outputs_);
-  cpu::parallel_for(cpu::num_threads(), linear.inputs, [&](int k, int) {
+  parallel_for(num_threads(), linear.inputs, [&](int k, int) {
     float* row = &padded[size_t{1} * k * outputs_];
     linear.read(k, 0, linear.outputs, row);
     for (int i = linear.outputs - 1; places[i] != i; --i)
@@ -119,7 +118,7 @@ void DeviceLinear::pack_codes(const Quantized& quantized, const std::vector<int>
   std::vector<char> codes(outputs_ * row_bytes);
   std::vector<uint32_t> group_scales(
       bits_ == 4 ? size_t{1} * quantized.depth / kInt4Group * outputs_ : 0);
-  cpu::parallel_for(cpu::num_threads(), quantized.outputs, [&](int output, int) {
+  parallel_for(num_threads(), quantized.outputs, [&](int output, int) {
     const int place = places[output], per_byte = 8 / bits_;
     for (int k = 0; k < quantized.depth; k += per_byte) {
       codes[place * row_bytes + (widens() ? code_position(k) : k) / per_byte] =
@@ -136,9 +135,9 @@ void DeviceLinear::pack_codes(const Quantized& quantized, const std::vector<int>
 }
 
 void DeviceLinear::run_library(const Operand& in, const void* bias, const Matrix& out, bool adds,
-                               const Workbench& bench) const {
-  context_.library.multiply(in.values, in.rows, weights_.get(), bias, out, adds,
-                            bench.library_workspace, bench.stream);
+                               const Queue& queue) const {
+  context_->library.multiply(in.values, in.rows, weights_.get(), bias, out, adds,
+                             queue.library_workspace, queue.stream);
 }
 
 void DeviceLinear::run_own(const Operand& in, const Epilogue& epilogue, const Matrix& out,
@@ -150,11 +149,11 @@ void DeviceLinear::run_own(const Operand& in, const Epilogue& epilogue, const Ma
 // `run` must give the same result each time: it is repeated for timing.
 void DeviceLinear::run_best(const Operand& in, int purpose, const std::function<void(Route)>& run,
                             cudaStream_t stream) const {
-  if (!context_.tensor_cores || input_.type == Type::kFloat32) return run(Route::kLibrary);
+  if (!context_->tensor_cores || input_.type == Type::kFloat32) return run(Route::kLibrary);
   std::vector<Route> routes{Route::kLargeTiles, Route::kSmallTiles};
   if (suits_library()) routes.insert(routes.begin(), Route::kLibrary);
-  if (std::count(routes.begin(), routes.end(), context_.route)) return run(context_.route);
-  run(context_.fastest({in.rows, input_.width, outputs_, purpose}, routes, run, stream));
+  if (std::count(routes.begin(), routes.end(), context_->route)) return run(context_->route);
+  run(context_->fastest({in.rows, input_.width, outputs_, purpose}, routes, run, stream));
 }
 
 Product DeviceLinear::product(void* sums, const float* row_scales) const {
@@ -163,14 +162,14 @@ Product DeviceLinear::product(void* sums, const float* row_scales) const {
           {integers ? row_scales : nullptr, scale_.get(), bias_.get()}};
 }
 
-void DeviceLinear::multiply(const Operand& in, void* sums, const Workbench& bench) const {
+void DeviceLinear::multiply(const Operand& in, void* sums, const Queue& queue) const {
   const Matrix out = product(sums, nullptr).sums;
-  if (suits_library()) return run_library(in, nullptr, out, false, bench);
-  run_best(in, 0, [&](Route route) { run_own(in, {}, out, route, bench.stream); }, bench.stream);
+  if (suits_library()) return run_library(in, nullptr, out, false, queue);
+  run_best(in, 0, [&](Route route) { run_own(in, {}, out, route, queue.stream); }, queue.stream);
 }
 
-void DeviceLinear::add_to(const Operand& in, float* stream, const Workbench& bench) const {
-  run_library(in, bias_.get(), {stream, Type::kFloat32, outputs_}, true, bench);
+void DeviceLinear::add_to(const Operand& in, float* stream, const Queue& queue) const {
+  run_library(in, bias_.get(), {stream, Type::kFloat32, outputs_}, true, queue);
 }
 
 bool DeviceLinear::needs_sums(const Matrix& out) const {
@@ -178,22 +177,22 @@ bool DeviceLinear::needs_sums(const Matrix& out) const {
 }
 
 void DeviceLinear::apply(const Operand& in, std::optional<Activation> activation, const Matrix& out,
-                         void* sums, const Workbench& bench, const Reader& reader) const {
-  if (!activation && narrow_bias_) return run_library(in, narrow_bias_.get(), out, false, bench);
+                         void* sums, const Queue& queue, const Reader& reader) const {
+  if (!activation && narrow_bias_) return run_library(in, narrow_bias_.get(), out, false, queue);
   Product result = product(sums, in.row_scales);
   result.epilogue.activates = activation.has_value();
   result.epilogue.activation = activation.value_or(Activation::kGelu);
   if (!needs_sums(out)) result.sums = out;
   const auto run = [&](Route route) {
     if (route == Route::kLibrary) {  // not with cuBLASLt's own GELU, which is the tanh form
-      run_library(in, nullptr, result.sums, false, bench);
-      reader ? reader(result) : run_finish({result, out, in.rows}, bench.stream);
+      run_library(in, nullptr, result.sums, false, queue);
+      reader ? reader(result) : run_finish({result, out, in.rows}, queue.stream);
     } else {
-      run_own(in, result.epilogue, out, route, bench.stream);
+      run_own(in, result.epilogue, out, route, queue.stream);
       if (reader) reader({out});
     }
   };
-  run_best(in, activation ? 1 : 2, run, bench.stream);
+  run_best(in, activation ? 1 : 2, run, queue.stream);
 }
 
 }  // namespace fused_vit::cuda

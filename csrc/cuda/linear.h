@@ -4,18 +4,19 @@
 #include <functional>
 #include <optional>
 
-#include "core/precision.h"
-#include "cuda/library.h"
-#include "cuda/runtime.h"
+#include "cuda/cublas.h"
+#include "cuda/kernels/runtime.h"
+#include "model/weights.h"
+#include "quant/precision.h"
 
 namespace fused_vit::cuda {
 
 enum class Route { kFastest, kLibrary, kLargeTiles, kSmallTiles };
 
-// What all of a model's stages share.
+// What all of a model's linear layers share.
 class Context {
  public:
-  Context(int device, int capability, Precision precision, Route route);
+  Context(int device, int capability, Route route);
 
   // The first of `routes` if the stream is being captured and this shape is new. Otherwise the one
   // that `run` was fastest with, the first time that the shape came.
@@ -24,9 +25,8 @@ class Context {
 
   const int device;
   const bool tensor_cores;  // sm_80 and newer
-  const Precision precision;
   const Route route;
-  const Library library;
+  const Cublas library;
 
  private:
   mutable std::mutex mutex_;
@@ -41,7 +41,7 @@ struct Operand {
 };
 
 // Where a product may work.
-struct Workbench {
+struct Queue {
   void* library_workspace;
   cudaStream_t stream;
 };
@@ -50,45 +50,44 @@ class DeviceLinear {
  public:
   // With `group` and `group_stride`, each run of `group` outputs starts at a multiple of the
   // stride.
-  DeviceLinear(const Context& context, const Linear& linear, int group = 1, int group_stride = 1);
+  DeviceLinear(std::shared_ptr<const Context> context, Precision precision,
+               const LinearWeights& linear, int group = 1, int group_stride = 1);
 
   int outputs() const { return outputs_; }  // padded
   bool rotates() const { return bits_ < 16; }
   // Its input's layout, without memory.
   Matrix input() const { return input_; }
-  size_t sums_bytes(int rows) const {
-    return sizeof(float) * Library::padded_rows(rows) * outputs_;
-  }
+  size_t sums_bytes(int rows) const { return sizeof(float) * Cublas::padded_rows(rows) * outputs_; }
 
   // Leaves 32-bit sums, for the kernel that reads them to finish.
-  void multiply(const Operand& in, void* sums, const Workbench& bench) const;
+  void multiply(const Operand& in, void* sums, const Queue& queue) const;
   Product product(void* sums, const float* row_scales) const;
 
   // stream += in * weights + bias, for float32 rows in the workspace.
   bool can_add() const { return !scaled_ && !rotates(); }
-  void add_to(const Operand& in, float* stream, const Workbench& bench) const;
+  void add_to(const Operand& in, float* stream, const Queue& queue) const;
 
   // out = activation(in * weights + bias), by way of `sums` if it is needed. With `reader`, that
   // is handed the result instead, and `out` may be passed over.
   using Reader = std::function<void(const Product&)>;
   bool needs_sums(const Matrix& out) const;
   void apply(const Operand& in, std::optional<Activation> activation, const Matrix& out, void* sums,
-             const Workbench& bench, const Reader& reader = nullptr) const;
+             const Queue& queue, const Reader& reader = nullptr) const;
 
  private:
-  void pack_floats(const Linear& linear, const std::vector<int>& places);
+  void pack_floats(const LinearWeights& linear, const std::vector<int>& places);
   void pack_codes(const Quantized& quantized, const std::vector<int>& places,
                   std::vector<float>& scale);
   void run_library(const Operand& in, const void* bias, const Matrix& out, bool adds,
-                   const Workbench& bench) const;
+                   const Queue& queue) const;
   void run_own(const Operand& in, const Epilogue& epilogue, const Matrix& out, Route route,
                cudaStream_t stream) const;
   void run_best(const Operand& in, int purpose, const std::function<void(Route)>& run,
                 cudaStream_t stream) const;
   bool widens() const { return rotates() && input_.type != Type::kInt8; }
-  bool suits_library() const { return !rotates() || (!widens() && Library::has_sound_int8()); }
+  bool suits_library() const { return !rotates() || (!widens() && Cublas::has_sound_int8()); }
 
-  const Context& context_;
+  std::shared_ptr<const Context> context_;
   Matrix input_;
   int outputs_, bits_;
   bool scaled_;  // by a layer scale, which cuBLASLt can't apply

@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from .. import sources, zoo
-from ..dataset import Sample, read_samples
-from ..finding import find_images
-from ..images import prepare
-from ..overrides import Overrides
-from ..random_weights import random_weights
-from ..spec import Array, ViT
+from .. import sources
+from ..model import families
+from ..model.arrays import Array
+from ..model.random_weights import random_weights
+from ..model.spec import ViT
+from ..predict.dataset import Sample, read_samples
+from ..predict.finding import find_images
+from ..predict.images import prepare
+from ..sources.overrides import Overrides
+from .stock import build_stock
 
 DEFAULT_MODEL = "ViT_base_patch16_224"
 MOST_PICTURES = 1000
-
-
-class UnavailableError(Exception):
-    """An engine that can't run here. The message says how to get it."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,12 @@ class Case:
     @property
     def _name(self) -> str | None:
         """`model`, unless that is a config."""
-        return self.model if self.model and self.model.removeprefix("Fused_") in zoo.ZOO else None
+        return self.model if self.model and self.model.removeprefix("Fused_") in families.ZOO else None
 
     def vit(self) -> ViT:
         if self.weights is None:
             name = self.model or DEFAULT_MODEL
-            spec = zoo.spec_of(name, **self.options(name))
+            spec = families.spec_of(name, **self.options(name))
             return ViT(spec, random_weights(spec))
         # For hub weights, a name only picks the stock model to run beside them.
         arch = None if self._name and sources.is_hub(self.weights) else self.model
@@ -76,7 +75,4 @@ class Case:
         return prepare(path, vit.spec.preprocessing)
 
     def stock(self, vit: ViT) -> Any:
-        """PaddleClas's own layer with these weights, in eval mode."""
-        from .stock import build_stock
-
         return build_stock(vit, self._name)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..spec import Array, ViT
+from ..model.arrays import Array
+from ..model.spec import ViT
 from .case import Case
 
 

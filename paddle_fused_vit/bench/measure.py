@@ -9,12 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import reference
-from ..dataset import true_classes
-from ..evaluation import Judge
-from ..spec import Array, ViT
-from .case import Case, UnavailableError
+from ..model import reference
+from ..model.arrays import Array, relative_error
+from ..model.processing import to_scores
+from ..model.spec import ViT
+from ..predict.dataset import true_classes
+from ..predict.evaluation import Judge
+from .case import Case
 from .engines import STOCK, Engine
+from .unavailable import UnavailableError
 from .worker import Worker
 
 # Relative L2, for any weights and input: over this an answer is wrong, not just rounded.
@@ -74,7 +77,7 @@ def _check(case: Case, vit: ViT, results: list[Result], outputs: list[Array]) ->
     for result, output in zip(results, outputs, strict=True):
         if result.engine.endswith("(tokens)"):
             output = reference.output(*vit, output)
-        result.error = reference.relative_error(output[: len(expected)], expected)
+        result.error = relative_error(output[: len(expected)], expected)
         if result.ours and not result.error <= _SANE[result.precision]:
             raise RuntimeError(f"{result.engine} gives a wrong answer: its relative error is {result.error:.2g}.")
 
@@ -90,14 +93,14 @@ def _check_on_pictures(case: Case, vit: ViT, running: list[tuple[Result, Worker]
     checked = [(result, answers[result.engine]) for result, _ in running if result.engine in answers]
     expected, spec = answers["fused fp32"], vit.spec
     for result, actual in checked:
-        result.error = reference.relative_error(actual, expected)
+        result.error = relative_error(actual, expected)
     if not (spec.classifies and spec.postprocessing):
         return
     judge, activation, samples = Judge(spec.postprocessing), spec.postprocessing.activation, case.samples()
-    baseline = judge.answers(reference.scores(expected, activation))
+    baseline = judge.answers(to_scores(expected, activation))
     truth = true_classes(samples, spec.labels, spec.logits, judge.multi_label)
     for result, actual in checked:
-        ours = judge.answers(reference.scores(actual, activation))
+        ours = judge.answers(to_scores(actual, activation))
         result.top1_agreement = judge.agreement(ours, baseline)
         if samples:
             result.accuracy = judge.accuracy(ours, truth)

@@ -5,9 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from ..native.runner import STAGES, Encoder
-from ..spec import Array, ViT, ViTSpec
+from ..model.arrays import Array
+from ..model.layers import Attention, Embed, Ffn, matrices_of
+from ..model.spec import ViT, ViTSpec
+from ..model.vit_programs import Reading, vit_program
+from ..native import core
+from ..native.runner import PackedProgram
 from .case import Case
+
+# A stage is all the layers of one kind. The rest count as layer_norm.
+_STAGES = {Embed: "embed", Attention: "qkv_attention", Ffn: "ffn"}
 
 
 def stage_flops(spec: ViTSpec) -> dict[str, int]:
@@ -23,19 +30,30 @@ def stage_flops(spec: ViTSpec) -> dict[str, int]:
 
 
 def profile(case: Case, vit: ViT, precision: str, seconds: float = 2) -> list[dict[str, Any]]:
-    encoder, images = Encoder(vit, precision), case.inputs(vit)
+    program = vit_program(vit.spec, {"output": Reading(vit.spec.output_readout)})
+    packed, images = PackedProgram(program, vit.weights, precision), case.inputs(vit)
     runs: list[Array] = []
     end = time.perf_counter() + seconds
     while len(runs) < 3 or time.perf_counter() < end:
-        runs.append(np.zeros(len(STAGES)))
-        encoder(images, vit.spec.output_readout, case.threads, runs[-1])
-    flops, medians = stage_flops(vit.spec), np.median(runs, 0).tolist()
+        runs.append(np.zeros(len(program)))
+        packed(images, case.threads, runs[-1])
+    flops, stages = stage_flops(vit.spec), np.array([_STAGES.get(type(layer), "layer_norm") for layer in program])
+    medians = {stage: float(np.median(np.array(runs)[:, stages == stage].sum(1))) for stage in flops}
     return [
         {
             "stage": stage,
             "ms": 1e3 * spent,
-            "share": spent / sum(medians),
-            "gflops": case.batch * flops[stage] / spent / 1e9,
+            "share": spent / sum(medians.values()),
+            "gflops": flops[stage] and case.batch * flops[stage] / spent / 1e9,
         }
-        for stage, spent in zip(STAGES, medians, strict=True)
+        for stage, spent in medians.items()
     ]
+
+
+def gemm_plans(case: Case, spec: ViTSpec, precision: str) -> dict[str, str]:
+    """How each product of a block is blocked, when all threads share one image. docs/design.md explains the terms."""
+    return {
+        name: core.gemm_plan(precision, spec.tokens, linear.inputs, linear.outputs, case.threads)
+        for layer in spec.block_layers(0)
+        for name, linear in matrices_of(layer).items()
+    }

@@ -11,8 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ..model.spec import ViTSpec
 from ..runtime import info
-from ..spec import ViTSpec
 from .case import Case
 from .measure import Result
 from .profile import stage_flops

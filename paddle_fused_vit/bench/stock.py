@@ -4,9 +4,9 @@ import logging
 from importlib.util import find_spec
 from typing import Any
 
-from .. import zoo
-from ..spec import ViT, ViTSpec
-from .case import UnavailableError
+from ..model import families
+from ..model.spec import ViT, ViTSpec
+from .unavailable import UnavailableError
 
 _CAE = {"enable_linear_eval": False, "model_key": "model", "model_ema": None}
 
@@ -21,13 +21,14 @@ def _arguments(name: str, spec: ViTSpec) -> dict[str, Any]:
 
 
 def _fits(name: str, spec: ViTSpec) -> bool:
-    row = zoo.spec_of(name, **_arguments(name, spec))
+    row = families.spec_of(name, **_arguments(name, spec))
     same = (row.weight_shapes(), row.scale, row.readout) == (spec.weight_shapes(), spec.scale, spec.readout)
-    return same and name != zoo.AESTHETIC  # whose stock forward fails
+    return same and name != families.AESTHETIC  # whose stock forward fails
 
 
-def build_stock(vit: ViT, model: str | None) -> Any:
-    name = next((name for name in ([zoo.find(model)] if model else zoo.ZOO) if _fits(name, vit.spec)), None)
+def build_stock(vit: ViT, model: str | None = None) -> Any:
+    """PaddleClas's own layer with these weights, in eval mode. Without a name, the first that fits."""
+    name = next((name for name in ([families.find(model)] if model else families.ZOO) if _fits(name, vit.spec)), None)
     if name is None:
         raise UnavailableError(f"{model or 'no PaddleClas model'} {'does not run' if model else 'runs'} these weights")
     if find_spec("paddleclas") is None:

@@ -14,10 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from ..model.arrays import Array
+from ..model.spec import ViT
 from ..runtime import release_free_memory
-from ..spec import Array, ViT
-from .case import Case, UnavailableError
+from .case import Case
 from .engines import Engine
+from .unavailable import UnavailableError
 
 
 class _Served:

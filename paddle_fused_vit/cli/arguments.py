@@ -2,10 +2,10 @@ import json
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from typing import Any
 
-from ..description import PRECISIONS
 from ..files import user_path
+from ..model.precision import PRECISIONS
+from ..model.processing import ACTIVATIONS
 from ..onnx import options
-from ..processing import ACTIVATIONS
 
 
 def positive(text: str) -> int:
@@ -135,7 +135,9 @@ def make_parser() -> ArgumentParser:
     export.add_argument("-o", "--output", type=user_path, required=True)
     export.add_argument("--precision", choices=options.PRECISIONS, default="fp32")
     export.add_argument("--batch-size", type=positive, help="default: dynamic")
-    export.add_argument("--outputs", choices=options.OUTPUTS, nargs="+", default=options.DEFAULT_OUTPUTS)
+    export.add_argument(
+        "--outputs", nargs="+", default=options.DEFAULT_OUTPUTS, metavar="NAME", help=options.OUTPUTS_IN_WORDS
+    )
     export.add_argument("--target", choices=options.TARGETS, default="standard")
     export.add_argument("--allow-untrained", action="store_true", help="even if the weights were never trained")
 

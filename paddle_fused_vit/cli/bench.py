@@ -11,10 +11,10 @@ from rich.console import Console
 from ..bench import engines, report
 from ..bench.case import DEFAULT_MODEL, Case
 from ..bench.measure import count_steps, measure
-from ..bench.profile import profile
-from ..description import PRECISIONS
+from ..bench.profile import gemm_plans, profile
+from ..model.precision import PRECISIONS
+from ..model.spec import ViT
 from ..native import core
-from ..spec import ViT
 from .terminal import console, progress
 from .writers import check_json_target, write_json
 
@@ -70,6 +70,8 @@ def bench(arguments: Namespace, peers: Sequence[engines.Engine] = ()) -> None:
             record["profile"] = {precision: profile(case, vit, precision) for precision in precisions}
             for precision, stages in record["profile"].items():
                 report.show_profile(out, precision, stages)
+                for name, plan in gemm_plans(case, vit.spec, precision).items():
+                    out.print(f"{name}: {plan}", soft_wrap=True)
         document["cases"].append(record)
     stock_ran = "median_ms" in record["results"][0] and case.device == "cpu"
     against = "fused fp32 over the pictures" if case.images else "PaddleClas" if stock_ran else "the NumPy reference"

@@ -7,11 +7,12 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from .. import reference, zoo
+from ..model import families, reference
+from ..model.arrays import relative_error
+from ..model.random_weights import random_weights
+from ..model.spec import ViT
 from ..onnx import providers
-from ..random_weights import random_weights
 from ..runtime import info, installed_version
-from ..spec import ViT
 from .terminal import console
 
 
@@ -56,10 +57,10 @@ def _run_tiny_model(device: str) -> None:
 
     from ..nn.factories import load
 
-    spec = zoo.vit_spec(img_size=32, embed_dim=64, depth=1, num_heads=2)
+    spec = families.vit_spec(img_size=32, embed_dim=64, depth=1, num_heads=2)
     vit, images = ViT(spec, random_weights(spec)), np.ones((1, 3, 32, 32), np.float32)
     paddle.set_device(device)
-    error = reference.relative_error(load(vit)(paddle.to_tensor(images)).numpy(), reference.forward(*vit, images))
+    error = relative_error(load(vit)(paddle.to_tensor(images)).numpy(), reference.forward(*vit, images))
     if not error < 1e-3:
         raise RuntimeError(f"a test model is off by {error:.2g}. Reinstall the package, and please report this.")
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from .. import sources
-from ..dataset import read_samples, true_classes
-from ..evaluation import Judge
-from ..images import UnreadableImageError
-from ..overrides import Overrides
-from ..predictor import Predictor, is_onnx
-from ..spec import Array
+from ..model.arrays import Array
+from ..predict.dataset import read_samples, true_classes
+from ..predict.evaluation import Judge
+from ..predict.images import UnreadableImageError
+from ..predict.predictor import Predictor, is_onnx
+from ..sources.overrides import Overrides
 from .arguments import stated_processing
 from .terminal import console, printable, progress, table
 from .writers import check_json_target, write_json

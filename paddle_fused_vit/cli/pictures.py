@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..finding import find_images
-from ..images import UnreadableImageError
-from ..predictor import Predictor
+from ..predict.finding import find_images
+from ..predict.images import UnreadableImageError
+from ..predict.predictor import Predictor
 from .arguments import stated_processing
 from .terminal import printable, progress
 from .writers import Record, check_target, save, with_ranks

@@ -1,12 +1,13 @@
-"""The core on NumPy arrays, without Paddle. It holds only the packed weights."""
+"""The core on NumPy arrays, without Paddle."""
+
+from dataclasses import replace
 
 import numpy as np
 
-from ..description import describe_encoder, packed_names
-from ..spec import Array, Readout, ViT, Weights
+from ..model.arrays import Array, Weights
+from ..model.layers import Attention, Ffn, Output
+from ..model.program import Program, output_names, packed_weights, positions_of, to_text
 from . import core
-
-STAGES = ("embed", "qkv_attention", "ffn", "layer_norm")
 
 
 def raw(array: Array) -> tuple[int, str, tuple[int, ...]]:
@@ -14,11 +15,20 @@ def raw(array: Array) -> tuple[int, str, tuple[int, ...]]:
     return array.ctypes.data, array.dtype.name, array.shape
 
 
-def balanced(block: Weights, heads: int) -> Weights:
-    """One block's weights as the core evens them out before rounding: the same function. Names start at "norm1"."""
-    floats = {name: np.array(array, np.float32, order="C") for name, array in block.items() if array.dtype.kind == "f"}
-    core.balance(",".join(floats), [raw(array) for array in floats.values()], heads)
-    return {**block, **floats}
+def without_position_biases(layer: Attention | Ffn) -> Attention | Ffn:
+    """What is left has the weights that balancing and rounding can change."""
+    return replace(layer, position_bias=None, shared_position_bias=None) if isinstance(layer, Attention) else layer
+
+
+def balanced(layer: Attention | Ffn, weights: Weights) -> dict[str, Array]:
+    """The layer's weights in float32, as the core evens them out before rounding: the same function."""
+    program = (without_position_biases(layer), Output())
+    given = {str(name): np.ascontiguousarray(weights[name], np.float32) for name in packed_weights(program)}
+    results = {name: np.empty_like(array) for name, array in given.items()}
+    core.balance(
+        to_text(program, "fp32"), list(map(raw, given.values())), [out.ctypes.data for out in results.values()]
+    )
+    return results
 
 
 def quantize(weight: Array, precision: str) -> tuple[Array, Array]:
@@ -30,21 +40,33 @@ def quantize(weight: Array, precision: str) -> tuple[Array, Array]:
     return codes, scales
 
 
-class Encoder:
-    def __init__(self, vit: ViT, precision: str) -> None:
-        weights = [np.ascontiguousarray(vit.weights[name]) for name in packed_names(vit.spec)]
-        self._model = core.Model(describe_encoder(vit.spec, precision), [raw(weight) for weight in weights])
-        self._positions = np.array(vit.weights["pos_embed"], order="C") if vit.spec.pos_embed else None
+class PackedProgram:
+    """A program on the CPU. It holds only the packed weights, and shares them with a `donor` that has the same."""
 
-    def __call__(
-        self, images: Array, readout: Readout, threads: int | None = None, stage_seconds: Array | None = None
-    ) -> Array:
-        """What reference.read gives. Adds the time of each of STAGES to float64 `stage_seconds`."""
-        images = np.ascontiguousarray(images)
-        positions = None if self._positions is None else raw(self._positions)
-        call = core.Call(
-            raw(images), positions, readout, 0, 0 if stage_seconds is None else stage_seconds.ctypes.data, threads or 0
+    def __init__(
+        self, program: Program, weights: Weights, precision: str, donor: "PackedProgram | None" = None
+    ) -> None:
+        names, places = packed_weights(program), {name: place for place, name in enumerate(weights)}
+        arrays = [np.ascontiguousarray(weights[name]) for name in names]
+        self._model: core.Model = core.Model(
+            to_text(program, precision),
+            list(map(raw, arrays)),
+            versions=[places[name] for name in names],
+            donor=donor._model if donor else None,
         )
-        tokens = np.empty(self._model.plan(call)[0], np.float32)
-        self._model.run(call, tokens.ctypes.data)
-        return tokens[:, 0] if readout.is_vector else tokens
+        self._outputs = output_names(program)
+        positions = positions_of(program)
+        self._positions = None if positions is None else np.array(weights[positions], order="C")
+
+    def __call__(self, x: Array, threads: int | None = None, layer_seconds: Array | None = None) -> dict[str, Array]:
+        """The outputs, by name. Adds the time of each layer to float64 `layer_seconds`."""
+        x = np.ascontiguousarray(x)
+        call = core.Call(
+            raw(x),
+            None if self._positions is None else raw(self._positions),
+            layer_seconds=0 if layer_seconds is None else layer_seconds.ctypes.data,
+            threads=threads or 0,
+        )
+        outputs = [np.empty(shape, np.float32) for shape in self._model.plan(call)[0]]
+        self._model.run(call, [output.ctypes.data for output in outputs])
+        return dict(zip(self._outputs, outputs, strict=True))

@@ -1,4 +1,4 @@
-"""Calls of the two ops that compute, the same in eager and static graphs."""
+"""Calls of the op that computes, the same in eager and static graphs."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import paddle
 
 from ..native import core
-from . import glue
 
 FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
 
@@ -49,30 +48,27 @@ def _trainable(*tensors: Any) -> Any:
     return next((tensor for tensor in tensors if tensor is not None and not tensor.stop_gradient), tensors[0])
 
 
-@untraced
-def encoder(
-    images: paddle.Tensor,
+def run_program(
+    text: str,
+    x: paddle.Tensor,
     weights: list[paddle.Tensor],
-    positions: paddle.Tensor | None,
-    description: str,
-    readout: list[int],
     out_shape: list[int],
-    flops: int,
+    positions: paddle.Tensor | None = None,
+    own_weights: bool = False,
 ) -> paddle.Tensor:
-    trainable = _trainable(images, positions, *weights)
+    """A static graph needs `out_shape`, with -1 where that is open. `own_weights` are a model's parameters."""
+    arguments = (x, _trainable(x, positions, *weights), weights, positions, text, out_shape, own_weights)
+    return paddle._C_ops._run_custom_op("fused_vit_program", *arguments)[0]
 
-    def run(part: paddle.Tensor) -> paddle.Tensor:
-        arguments = (part, trainable, weights, positions, description, readout, out_shape)
-        return paddle._C_ops._run_custom_op("fused_vit_encoder", *arguments)[0]
 
-    # Python sees Ctrl-C only between ops, so a long batch goes in parts of a few seconds at most.
+def in_parts(
+    run: Callable[[paddle.Tensor], paddle.Tensor], images: paddle.Tensor, flops: int, axis: int
+) -> paddle.Tensor:
+    """Python sees Ctrl-C only between ops, so a long batch goes in parts of a few seconds at most.
+
+    `flops` are those of one image, and `axis` is the batch in the result.
+    """
     size = core.num_threads() * max(3, int(1e11 // flops))
     if paddle.in_dynamic_mode() and images.ndim == 4 and images.shape[0] > size and images.place.is_cpu_place():
-        return paddle.concat([run(images[start : start + size]) for start in range(0, images.shape[0], size)])
+        return paddle.concat([run(images[start : start + size]) for start in range(0, images.shape[0], size)], axis)
     return run(images)
-
-
-@untraced
-def stage(x: paddle.Tensor, weights: list[paddle.Tensor], description: str) -> paddle.Tensor:
-    glue.load()
-    return paddle._C_ops._run_custom_op("fused_vit_stage", x, _trainable(x, *weights), weights, description)[0]

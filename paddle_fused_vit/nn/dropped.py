@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 import paddle
 
+from . import glue
 from .custody import Custody, Table
 
 
@@ -13,12 +14,7 @@ def refuse(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-def drop(tensor: paddle.Tensor) -> None:
-    vars(tensor).update(set_value=refuse, copy_=refuse)
-    tensor._clear_data()
-
-
-class Anchor(Table):
+class _Anchor(Table):
     """The one tensor that the op gets in their place. It tells the device and the dtype."""
 
     def __init__(self, like: paddle.Tensor, dropped: Custody) -> None:
@@ -29,3 +25,19 @@ class Anchor(Table):
         """Any write has to give its weight memory again, and the packed copy can't follow it."""
         if any(tensor._is_initialized() for tensor in self._dropped.peek()):
             refuse()
+
+
+class Dropped:
+    """Frees some weights, and keeps what was last packed from them under `name`."""
+
+    def __init__(self, weight_names: list[str], weights: Custody) -> None:
+        matrix = weights.peek()[weight_names.index("patch_embed.proj.weight")]
+        self._pin, self._anchor = glue.Pin(matrix.data_ptr()), _Anchor(matrix, weights)
+        self.name, self.weight_names = self._pin.name, weight_names
+        for table, key in weights.slots:
+            vars(table[key]).update(set_value=refuse, copy_=refuse)
+            table[key]._clear_data()
+
+    def anchor(self) -> paddle.Tensor:
+        self._anchor.refresh()
+        return self._anchor["anchor"]

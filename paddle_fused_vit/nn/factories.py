@@ -9,14 +9,18 @@ from typing import Any
 from paddle import Tensor, float32, nn
 from wrapt import register_post_import_hook
 
-from .. import sources, zoo
-from ..description import check_precision, pop_precision
+from .. import sources
 from ..files import user_path
-from ..overrides import Overrides
+from ..model import families
+from ..model.arrays import Weights, checksum
+from ..model.head import HeadLayer
+from ..model.positions import at_any_size
+from ..model.precision import check_precision, pop_precision
+from ..model.spec import ViTSpec
 from ..sources.imagenet import with_imagenet_labels
+from ..sources.overrides import Overrides
 from ..sources.paddleclas import pdparams, published
 from ..sources.paddleclas.pretrained import read as read_pretrained
-from ..spec import Step, ViTSpec, Weights, checksum
 from . import graphs, heads, parameters
 from .custom_ops import cast
 from .layer import FusedVisionTransformer
@@ -28,10 +32,13 @@ def load(
     precision: str = "auto",
     img_size: int | tuple[int, int] | None = None,
     prefix: str | None = None,
+    *,
+    dynamic_img_size: bool = False,
 ) -> FusedVisionTransformer:
     """A fused model in eval mode, from a checkpoint, an exported folder, a model name, or a hub id or folder."""
     check_precision(precision)
     spec, weights = sources.read(source, arch, img_size, prefix, Overrides(tensors_only=True))
+    spec = at_any_size(spec) if dynamic_img_size else spec
     model = FusedVisionTransformer.from_spec(spec, parameters.create(spec, weights), precision)
     model.eval()
     return model
@@ -42,10 +49,10 @@ class FusedAestheticPredictor(nn.Layer):
 
     def __init__(self, spec: ViTSpec, parts: Mapping[str, Tensor], precision: str) -> None:
         super().__init__()
-        unused_head = Step("linear", "head.fc_head", spec.embed_dim, 1000)
+        unused_head = HeadLayer("linear", "head.fc_head", spec.embed_dim, 1000)
         parts = {**parts, **parameters.create_fresh(unused_head.weight_shapes())}
         self.model = FusedVisionTransformer.from_spec(replace(spec, head=(unused_head,), neck=()), parts, precision)
-        self._scorer = heads.add_steps(self, spec.neck, parts)
+        self._scorer = heads.add_layers(self, spec.neck, parts)
 
     def forward(self, x: Tensor) -> Tensor:
         y = cast(self.model.forward_features(x), float32)
@@ -67,7 +74,9 @@ def _find_pretrained(name: str, pretrained: Any, use_ssld: bool) -> Path:
 def _factory(name: str) -> Callable[..., nn.Layer]:
     def build(pretrained: bool | str | os.PathLike[str] = False, use_ssld: bool = False, **kwargs: Any) -> nn.Layer:
         precision = pop_precision(kwargs)
-        spec = zoo.spec_of(name, **kwargs)
+        dynamic_img_size = kwargs.pop("dynamic_img_size", False)
+        spec = families.spec_of(name, **kwargs)
+        spec = at_any_size(spec) if dynamic_img_size else spec
         weights: Weights = {}
         fresh: list[str] = []
         if pretrained is not False and pretrained is not None:
@@ -76,16 +85,18 @@ def _factory(name: str) -> Callable[..., nn.Layer]:
         spec = with_imagenet_labels(spec) if pretrained is True and not fresh else spec.computation
         parts = parameters.create(spec, weights)
         spec = replace(spec, untrained=tuple((key, checksum(cast(parts[key], float32).numpy())) for key in fresh))
-        if name == zoo.AESTHETIC:
+        if name == families.AESTHETIC:
             return FusedAestheticPredictor(spec, parts, precision)
         return FusedVisionTransformer.from_spec(spec, parts, precision)
 
     build.__name__ = build.__qualname__ = f"Fused_{name}"
-    build.__doc__ = f"PaddleClas's {name} on the fused kernels. Takes its arguments, and `precision`."
+    build.__doc__ = (
+        f"PaddleClas's {name} on the fused kernels. Takes its arguments, `precision` and `dynamic_img_size`."
+    )
     return build
 
 
-FACTORIES = {f"Fused_{name}": _factory(name) for name in zoo.ZOO}
+FACTORIES = {f"Fused_{name}": _factory(name) for name in families.ZOO}
 globals().update(FACTORIES)
 
 

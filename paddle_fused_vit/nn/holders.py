@@ -1,19 +1,21 @@
-"""Layers that only give the encoder's weights their stock names. None of them is ever called."""
+"""Layers that give the encoder's weights their stock names, and refuse any change that the op would not follow."""
 
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import paddle
+from paddle.nn.layer.layers import HookRemoveHelper
 
-from ..spec import INDEX_SUFFIX
-from .custody import Slot, take_over
+from ..model.layers import INDEX_SUFFIX
+from .custody import take_over
 from .summary import is_summary_hook
 
 
 def refuse_change(what: str) -> NoReturn:
     raise TypeError(
         f"The fused encoder runs as one op, so {what}. Change the stock model and fuse it again, "
-        "or read its result with forward_tokens."
+        "or work with forward_tokens, forward_intermediates or blocks[i]."
     )
 
 
@@ -21,16 +23,25 @@ class Holder(paddle.nn.Layer):
     def __init__(self) -> None:
         super().__init__()
         take_over(self)
+        self._summary_hooks: OrderedDict[int, Any] = OrderedDict()
 
-    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
-        refuse_change("its parts can't be called")
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_change("this part can't be called by itself")
 
-    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
-        refuse_change("a hook on one of its parts would never run")
+    def _accept_hook(self) -> None:
+        refuse_change("a hook on this part would never run")
+
+    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
+        self._accept_hook()
+        return super().register_forward_pre_hook(*args, **kwargs)
 
     def register_forward_post_hook(self, hook: Any, *args: Any, **kwargs: Any) -> Any:
-        register = super().register_forward_post_hook if is_summary_hook(hook) else self.register_forward_pre_hook
-        return register(hook, *args, **kwargs)
+        if is_summary_hook(hook):  # kept apart, for whoever runs this part to report with
+            handle = HookRemoveHelper(self._summary_hooks)
+            self._summary_hooks[handle._hook_id] = hook
+            return handle
+        self._accept_hook()
+        return super().register_forward_post_hook(hook, *args, **kwargs)
 
     def freeze(self) -> None:
         self._frozen = True
@@ -80,16 +91,16 @@ class HolderList(Holder):
         return list(self)[index]
 
 
-def hold(root: paddle.nn.Layer, name: str, tensor: paddle.Tensor) -> Slot:
-    """Files a tensor under its dotted name."""
+def hold(root: paddle.nn.Layer, name: str, tensor: paddle.Tensor, parts: Mapping[str, Holder]) -> None:
+    """Files a tensor under its dotted name. The layers on the way are those in `parts`, or else plain holders."""
     *path, key = name.split(".")
     layer = root
-    for part in path:
-        if part not in layer._sub_layers:
-            layer.add_sublayer(part, HolderList() if part == "blocks" else Holder())
-        layer = layer._sub_layers[part]
+    for depth, step in enumerate(path, 1):
+        if step not in layer._sub_layers:
+            part = parts.get(".".join(path[:depth]))
+            layer.add_sublayer(step, Holder() if part is None else part)
+        layer = layer._sub_layers[step]
     if key == INDEX_SUFFIX:
         layer.register_buffer(key, tensor)
-        return Slot(layer._buffers, key)
-    layer.add_parameter(key, tensor)
-    return Slot(layer._parameters, key)
+    else:
+        layer.add_parameter(key, tensor)

@@ -78,7 +78,7 @@ def compile_command(output: Path) -> list[str]:
         *compiler(),
         *_flags(),
         *(f"-I{folder}" for folder in includes),
-        str(_SOURCES / "ops.cc"),
+        str(_SOURCES / "api/paddle/ops.cc"),
         f"-o{output}",
         f"-L{_PADDLE / 'base'}",
         f"-L{native.FOLDER}",

@@ -4,26 +4,47 @@ Weights are packed on first use and the packed copy is kept while they live, so 
 tensors on each call. Inference only: backward() through these raises.
 """
 
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Literal
+
 from paddle import Tensor, float32
 
-from ..description import describe
-from .custom_ops import cast, check_input, stage
+from ..model.layers import Attention, Ffn, Layer, Linear, Norm, Output
+from ..model.program import to_text
+from . import glue
+from .custom_ops import cast, check_input, run_program, untraced
 
 __all__ = ["ffn", "layer_norm", "qkv_attention"]
 
+_to_text = lru_cache(256)(to_text)
 
-def _run(op: str, x: Tensor, precision: str, weights: dict[str, Tensor | None], **options: object) -> Tensor:
+
+def _size(weight: Tensor, axis: int) -> int:
+    """The core says what is wrong with a weight that lacks the axis."""
+    return max(weight.shape[axis], 1) if axis < weight.ndim else 1
+
+
+def _norm(name: str, dim: int, epsilon: float, weight: Tensor | None, bias: Tensor | None) -> Norm | None:
+    return None if weight is None else Norm.named(name, dim, epsilon, bias is not None)
+
+
+def _run(layer: Layer, x: Tensor, precision: str, weights: Mapping[str, Tensor | None]) -> Tensor:
     check_input(x)
+    glue.load()
     given = {name: weight for name, weight in weights.items() if weight is not None}
-    out = stage(cast(x, float32), list(given.values()), describe(op, precision, given, **options))
-    return cast(out, x.dtype)
+    text = _to_text((layer, Output()), precision, tuple(given))
+    return cast(run_program(text, cast(x, float32), list(given.values()), list(x.shape)), x.dtype)
 
 
+@untraced
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, epsilon: float = 1e-5) -> Tensor:
     """nn.LayerNorm over the last axis."""
-    return _run("layer_norm", x, "fp32", {"norm.weight": weight, "norm.bias": bias}, epsilon=epsilon)
+    layer = Norm.named("norm", _size(weight, 0), epsilon, bias is not None)
+    return _run(layer, x, "fp32", {"norm.weight": weight, "norm.bias": bias})
 
 
+@untraced
 def qkv_attention(
     x: Tensor,
     qkv_weight: Tensor,
@@ -51,12 +72,20 @@ def qkv_attention(
         "attn.proj.weight": proj_weight,
         "attn.proj.bias": proj_bias,
     }
-    if scale is None:
-        scale = (max(num_heads, 1) / max(qkv_weight.shape[0], 1)) ** 0.5
-    options = {"heads": num_heads, "scale": scale, "epsilon": epsilon, "residual": int(residual)}
-    return _run("qkv_attention", x, precision, weights, **options)
+    dim = _size(qkv_weight, 0)
+    layer = Attention(
+        dim=dim,
+        heads=num_heads,
+        scale=(max(num_heads, 1) / dim) ** 0.5 if scale is None else float(scale),
+        residual=bool(residual),
+        norm=_norm("norm1", dim, epsilon, norm_weight, norm_bias),
+        qkv=Linear.named("attn.qkv", dim, 3 * dim, qkv_bias is not None),
+        projection=Linear.named("attn.proj", dim, dim, proj_bias is not None),
+    )
+    return _run(layer, x, precision, weights)
 
 
+@untraced
 def ffn(
     x: Tensor,
     fc1_weight: Tensor,
@@ -64,7 +93,7 @@ def ffn(
     fc2_weight: Tensor,
     fc2_bias: Tensor | None,
     *,
-    activation: str = "gelu",
+    activation: Literal["gelu", "quick_gelu"] = "gelu",
     norm_weight: Tensor | None = None,
     norm_bias: Tensor | None = None,
     epsilon: float = 1e-5,
@@ -83,5 +112,14 @@ def ffn(
         "mlp.fc2.weight": fc2_weight,
         "mlp.fc2.bias": fc2_bias,
     }
-    options = {"activation": activation, "epsilon": epsilon, "residual": int(residual)}
-    return _run("ffn", x, precision, weights, **options)
+    dim, hidden = _size(fc1_weight, 0), _size(fc1_weight, 1)
+    layer = Ffn(
+        dim=dim,
+        hidden=hidden,
+        activation=activation,
+        residual=bool(residual),
+        norm=_norm("norm2", dim, epsilon, norm_weight, norm_bias),
+        fc1=Linear.named("mlp.fc1", dim, hidden, fc1_bias is not None),
+        fc2=Linear.named("mlp.fc2", hidden, dim, fc2_bias is not None),
+    )
+    return _run(layer, x, precision, weights)

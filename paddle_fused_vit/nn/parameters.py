@@ -6,7 +6,9 @@ from typing import Any
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from ..spec import INDEX_SUFFIX, Shape, ViTSpec, Weights, relative_position_index
+from ..model.arrays import Shape, Weights
+from ..model.layers import INDEX_SUFFIX, relative_position_index
+from ..model.spec import ViTSpec
 from .custody import OwnReference
 from .custom_ops import cast
 

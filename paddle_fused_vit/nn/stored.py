@@ -1,20 +1,19 @@
-"""What a traced graph holds in the place of the blocks' float weights, when the precision is quantised."""
+"""What a traced graph holds in the place of a layer's float weights, when the precision is quantised."""
 
 from collections.abc import Mapping
-from itertools import groupby
+from itertools import count
+from typing import Any
 
 import paddle
 
-from ..native.runner import balanced, quantize
-from ..spec import Array, is_block_matrix
+from ..model.arrays import Array
+from ..model.layers import Attention, Ffn, matrices_of, weights_of, with_codes
+from ..native.runner import balanced, quantize, without_position_biases
 from . import glue
 from .custody import Custody, Slot, Table
 
-
-def _block_of(name: str) -> str:
-    """ "blocks.3." for its weights that balancing or rounding changes; otherwise empty."""
-    parts = name.split(".")
-    return f"blocks.{parts[1]}." if parts[0] == "blocks" and "relative_position" not in name else ""
+STORED = "_stored"  # the name of a StoredWeights among the sublayers of an attn or mlp
+_numbers = count()
 
 
 def _key(name: str) -> str:
@@ -22,14 +21,14 @@ def _key(name: str) -> str:
 
 
 class QuantizedTable(Table):
-    """Codes, scales and balanced vectors, which follow the float weights."""
+    """One layer's codes, scales and balanced vectors, which follow its float weights."""
 
-    def __init__(self, slots: Mapping[str, Slot], precision: str, heads: int) -> None:
+    def __init__(self, layer: Attention | Ffn, slots: Mapping[str, Slot], precision: str) -> None:
         super().__init__()
-        self._names = sorted(filter(_block_of, slots), key=_block_of)
+        self.precision = precision
+        self._layer, self._names = layer, weights_of(without_position_biases(layer))
         self._floats = Custody(slots[name] for name in self._names)
-        self._precision, self._heads = precision, heads
-        self._made_from: dict[str, object] = {}  # by block
+        self._made_from: object = None
         self._current = False  # whether the last refresh ran to its end
 
     def refresh(self) -> None:
@@ -40,48 +39,58 @@ class QuantizedTable(Table):
         with paddle.base.dygraph.guard(), paddle.no_grad():
             self._current = False
             self._floats.seal()
-            floats = dict(zip(self._names, self._floats.peek(), strict=True))
-            checksums = dict(zip(floats, glue.run_on_list("fused_vit_checksums", list(floats.values())), strict=True))
-            for block, group in groupby(floats, _block_of):
-                weights = {name: floats[name] for name in group}
-                state = [(checksums[name], w.dtype, w.shape, str(w.place)) for name, w in weights.items()]
-                if self._made_from.get(block) != state:
-                    self._quantize(block, weights)
-                    self._made_from[block] = state
+            floats = self._floats.peek()
+            checksums = glue.run_on_list("fused_vit_checksums", floats)
+            state = checksums, [(weight.dtype, weight.shape, str(weight.place)) for weight in floats]
+            if self._made_from != state:
+                self._quantize(floats)
+                self._made_from = state
             self._current = True
 
-    def _quantize(self, block: str, weights: Mapping[str, paddle.Tensor]) -> None:
-        arrays = {name.removeprefix(block): weight.astype("float32").numpy() for name, weight in weights.items()}
-        for part, array in balanced(arrays, self._heads).items():
-            name = block + part
-            if is_block_matrix(name):
-                array, scales = quantize(array, self._precision)
-                self._store(f"{name}_scale", scales, weights[name].place)
-            self._store(name, array, weights[name].place)
+    def _quantize(self, floats: list[paddle.Tensor]) -> None:
+        arrays = {str(name): weight.astype("float32").numpy() for name, weight in zip(self._names, floats, strict=True)}
+        arrays = balanced(self._layer, arrays)
+        for matrix in matrices_of(self._layer).values():
+            arrays[matrix.weight], arrays[f"{matrix.weight}_scale"] = quantize(arrays[matrix.weight], self.precision)
+        for name, array in arrays.items():
+            self._store(name, array, floats[0].place)
 
     def _store(self, name: str, array: Array, place: paddle.base.core.Place) -> None:
         tensor = paddle.to_tensor(array, place=place)
         if _key(name) in self:
             tensor._share_underline_tensor_to(self[_key(name)])  # the graph holds that object
         else:
-            tensor.persistable = True
+            # A graph tells tensors apart by name, and Paddle's own numbering starts again under each guard.
+            tensor.name, tensor.persistable = f"fused_vit_stored_{next(_numbers)}", True
             self[_key(name)] = tensor
 
 
 class StoredWeights(paddle.nn.Layer):
     """Its buffers are not in the state dict, but jit.save finds them."""
 
-    def __init__(self, slots: Mapping[str, Slot], precision: str, heads: int) -> None:
+    def __init__(self, table: QuantizedTable | None = None) -> None:
         super().__init__()
-        self.table = self._buffers = QuantizedTable(slots, precision, heads)
-        self.table.refresh()
-        self._non_persistable_buffer_names_set.update(self.table)
+        self.table = table
+        if table is not None:
+            table.refresh()
+            self._buffers = table
+            self._non_persistable_buffer_names_set.update(table)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy is empty, since the table serves the original's graphs."""
+        return StoredWeights, ()
 
     def _apply(self, *args: object, **kwargs: object) -> None:
         """Layer.to() would cast the codes. They follow the float weights to their device instead."""
 
-    def arguments(self, weights: Mapping[str, paddle.Tensor]) -> dict[str, paddle.Tensor]:
-        """All that the op takes, with each matrix as its codes and scales."""
-        self.table.refresh()
-        names = [*weights, *(f"{name}_scale" for name in filter(is_block_matrix, weights))]
-        return {name: self.table[_key(name)] if _block_of(name) else weights[name] for name in names}
+
+def stored_weights(
+    home: paddle.nn.Layer, layer: Attention | Ffn, slots: Mapping[str, Slot], precision: str
+) -> dict[str, paddle.Tensor]:
+    """What the op takes for with_codes(layer), but for position biases. They are kept in a sublayer of `home`."""
+    table = home._sub_layers[STORED].table if STORED in home._sub_layers else None
+    if table is None or table.precision != precision:
+        table = QuantizedTable(layer, slots, precision)
+        home._sub_layers[STORED] = StoredWeights(table)
+    table.refresh()
+    return {name: table[_key(name)] for name in weights_of(with_codes(without_position_biases(layer)))}

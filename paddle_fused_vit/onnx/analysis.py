@@ -15,8 +15,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..reference import relative_error
-from ..spec import Array
+from ..model.arrays import Array, relative_error
 from .session import ProviderError, Session, listed_providers
 
 

@@ -1,6 +1,7 @@
 """Writes an ONNX file, and gives it its name only once it has been checked."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -10,18 +11,24 @@ from typing import Any
 import numpy as np
 import onnx
 
-from .. import reference, sources
+from .. import sources
+from ..choices import check_choice
 from ..files import check_output, replacing, user_path
-from ..overrides import LabelsArgument, Overrides, PostprocessingArgument, PreprocessingArgument
-from ..processing import Postprocessing
-from ..spec import Array, ViT, checksum
+from ..model import reference
+from ..model.arrays import Array, Weights, checksum, relative_error
+from ..model.processing import Postprocessing, to_scores
+from ..model.spec import ViT, ViTSpec
+from ..model.vit_programs import TOKENS, Reading, Tap, embedding_of, output_of, vit_program
+from ..sources.overrides import LabelsArgument, Overrides, PostprocessingArgument, PreprocessingArgument
 from . import options
-from .graph import GRAPHS, INPUT
+from .graph import INPUT
 from .metadata import Metadata
 from .session import Session
+from .targets import GRAPHS
 
 # Relative L2 against the reference: several times each precision's rounding, and below any fault's.
 _BOUNDS = {"fp32": 1e-4, "fp16": 2e-2, "int8": 0.15}
+_BLOCK_OUTPUT = re.compile(r"block(0|[1-9][0-9]*)(_norm)?")
 _PROTOBUF_LIMIT = 2**31 - (16 << 20)  # with room for the graph
 
 
@@ -53,17 +60,22 @@ def export_onnx(
     if not vit.spec.classifies and outputs == options.DEFAULT_OUTPUTS:
         outputs = ("features",)
     if not vit.spec.classifies and {"logits", "probabilities"} & set(outputs):
-        raise ValueError("This model has no classifier, so its outputs can be features and tokens.")
-    if "probabilities" in outputs and (processing.postprocessing or Postprocessing()).activation == "none":
+        raise ValueError("This model has no classifier, so its outputs can be features, tokens and blocks.")
+    activation = (processing.postprocessing or Postprocessing()).activation
+    if "probabilities" in outputs and activation == "none":
         raise ValueError(
             "Nothing states a softmax or sigmoid for this model. Export its logits, or pass postprocessing."
         )
 
     batch_size = batch_size or (1 if target == "minimal" else None)
     images = _probe_images(vit)
-    expected = _reference_outputs(vit, images, outputs)
-    graph = GRAPHS[target](vit if precision == "fp32" else _balanced(vit), precision, batch_size)
-    model = graph.build({name: array.shape[1:] for name, array in expected.items()})
+    program = vit_program(vit.spec, {name: _result_named(name, vit.spec) for name in outputs})
+    graph = GRAPHS[target](vit.weights if precision == "fp32" else _balanced(vit), precision, batch_size)
+    values, expected = graph.add_program(program, vit.spec.input_shape), reference.run(program, vit.weights, images)
+    if "probabilities" in outputs:
+        values["probabilities"] = graph.scores(values["probabilities"], activation)
+        expected["probabilities"] = to_scores(expected["probabilities"], activation)
+    model = graph.finish(values)
     kind = "classifier" if vit.spec.classifies else "features"
     onnx.helper.set_model_props(model, Metadata(kind, precision, processing).to_properties())
     external = graph.op.constant_bytes > _PROTOBUF_LIMIT
@@ -87,10 +99,11 @@ def export_onnx(
 
 
 def _check_options(path: Path, precision: str, batch_size: int | None, outputs: tuple[str, ...], target: str) -> None:
-    options.check_choice("precision", precision, options.PRECISIONS)
-    options.check_choice("target", target, options.TARGETS)
+    check_choice("precision", precision, options.PRECISIONS)
+    check_choice("target", target, options.TARGETS)
     for name in outputs or ("",):
-        options.check_choice("An output", name, options.OUTPUTS)
+        if name not in options.OUTPUTS and not _BLOCK_OUTPUT.fullmatch(str(name)):
+            raise ValueError(f"An output must be one of {options.OUTPUTS_IN_WORDS}, but got {name!r}.")
     if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
         raise ValueError(f"batch_size must be a positive integer or None, but got {batch_size!r}.")
     if target == "minimal" and precision != "fp32":
@@ -102,7 +115,7 @@ def _check_options(path: Path, precision: str, batch_size: int | None, outputs: 
 
 def _refuse_untrained(vit: ViT) -> None:
     """PaddleClas starts these biases at zero, and only warns when a checkpoint leaves them so."""
-    heads = [f"{step.name}.bias" for step in vit.spec.head if step.op == "linear" and step.bias]
+    heads = [f"{layer.name}.bias" for layer in vit.spec.head if layer.op == "linear" and layer.bias]
     signs = [f"{name} is all zeros" for name in ["blocks.0.mlp.fc2.bias", *heads] if not vit.weights[name].any()]
     if vit.spec.untrained:  # by value, since a wrapper's reading renames weights
         present = set(map(checksum, vit.weights.values()))
@@ -114,17 +127,26 @@ def _refuse_untrained(vit: ViT) -> None:
         )
 
 
-def _balanced(vit: ViT) -> ViT:
+def _result_named(name: str, spec: ViTSpec) -> Tap | Reading:
+    """For probabilities, the logits that they are made from."""
+    if tap := _BLOCK_OUTPUT.fullmatch(name):
+        if int(tap[1]) >= spec.depth:
+            raise ValueError(f"The model's blocks are 0 to {spec.depth - 1}, so it has no output {name}.")
+        return Tap(int(tap[1]), norm=bool(tap[2]))
+    return {"tokens": TOKENS, "features": embedding_of(spec)}.get(name, output_of(spec))
+
+
+def _balanced(vit: ViT) -> Weights:
     """As the kernels even out channels before rounding. An install without them relies on the file's check."""
     try:
         from ..native.runner import balanced
     except ModuleNotFoundError:
-        return vit
+        return vit.weights
     weights = dict(vit.weights)
-    for block in (f"blocks.{index}." for index in range(vit.spec.depth)):
-        own = {name.removeprefix(block): array for name, array in weights.items() if name.startswith(block)}
-        weights |= {block + name: array for name, array in balanced(own, vit.spec.num_heads).items()}
-    return ViT(vit.spec, weights)
+    for index in range(vit.spec.depth):
+        for layer in vit.spec.block_layers(index):
+            weights |= balanced(layer, weights)
+    return weights
 
 
 def _probe_images(vit: ViT) -> Array:
@@ -135,24 +157,11 @@ def _probe_images(vit: ViT) -> Array:
     return (images + generator.normal(0, 0.1, images.shape)).astype(np.float32)
 
 
-def _reference_outputs(vit: ViT, images: Array, names: tuple[str, ...]) -> dict[str, Array]:
-    tokens = reference.forward_tokens(*vit, images)
-    output = reference.output(*vit, tokens)
-    arrays = {"tokens": tokens, "features": output}
-    if vit.spec.classifies:
-        arrays |= {
-            "logits": output,
-            "probabilities": reference.scores(output, (vit.spec.postprocessing or Postprocessing()).activation),
-            "features": reference.features(*vit, tokens),
-        }
-    return {name: arrays[name] for name in names}
-
-
 def _verify(path: Path, images: Array, expected: dict[str, Array], precision: str) -> str:
     if find_spec("onnxruntime") is None:
         return "Its numbers were NOT checked, which needs ONNX Runtime: pip install onnxruntime"
     actual = Session(path, "cpu").run_batch({INPUT: images})
-    errors = {name: reference.relative_error(actual[name], array) for name, array in expected.items()}
+    errors = {name: relative_error(actual[name], array) for name, array in expected.items()}
     for name, error in errors.items():
         # Softmax turns the logits' absolute error, which is several times their relative one, into its own.
         if not error <= (bound := _BOUNDS[precision] * (5 if name == "probabilities" else 1)):

@@ -1,259 +1,244 @@
-"""The forward pass as an ONNX graph. The residual stream is [batch * tokens, dim], so each linear layer is one Gemm."""
+"""A program as an ONNX graph, in standard operators."""
 
-from collections.abc import Sequence
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 
-from .. import reference
-from ..spec import ALL_TOKENS, Array, Readout, Step, ViT
+from ..model.arrays import Array, Shape, Weights
+from ..model.layers import (
+    Attention,
+    Average,
+    BatchNorm,
+    Embed,
+    Ffn,
+    Flatten,
+    Keep,
+    Layer,
+    Linear,
+    Norm,
+    Normalize,
+    Output,
+    Pool,
+    Resume,
+    Tanh,
+    Weight,
+)
+from ..model.program import Program
 from .linear import FloatLinear, Int8Linear
-from .writer import MICROSOFT, Writer
+from .writer import Writer
 
 INPUT, BATCH = "images", "batch"
 
-# erf(x / sqrt(2)) = tanh(x * this polynomial in x^2), constant term first; GELU is then within 4e-6.
-_TANH_FIT = (0.797827577, 0.0364699307, -1.25476162e-4, -3.04672057e-5, 1.11263212e-6)
+
+@dataclass(frozen=True)
+class Value:
+    """The result of a layer."""
+
+    name: str
+    shape: Shape  # after the batch
+    as_rows: bool = False  # the tensor is [batch * tokens, dim], so that each linear layer is one Gemm
+    pending: str | None = None  # a branch that is still to be added, which some runtimes fuse into the next norm
 
 
 class StandardGraph:
-    def __init__(self, vit: ViT, precision: str, batch_size: int | None) -> None:
-        self.spec, self.weights = vit
+    def __init__(self, weights: Weights, precision: str, batch_size: int | None) -> None:
+        self.weights = weights
         self.op = Writer()
         self.dtype = np.float16 if precision == "fp16" else np.float32
         self.linear = Int8Linear(self.op) if precision == "int8" else FloatLinear(self.op, self.dtype)
         self.batch_size = batch_size
 
-    def build(self, outputs: dict[str, tuple[int, ...]]) -> onnx.ModelProto:
-        """`outputs` has each name with its shape after the batch."""
-        spec, op, batch = self.spec, self.op, self.batch_size or BATCH
-        readouts = {"tokens": ALL_TOKENS, "features": spec.readout if spec.classifies else spec.output_readout}
-        wanted = [readouts.get(name, spec.output_readout) for name in outputs]
-        kept = max(first + length if length else spec.tokens for first, length, _ in wanted)
-        x = self.embed(op.add_input(INPUT, [batch, spec.in_chans, *spec.img_size]))
-        branch = None
-        for index in range(spec.depth):
-            x, branch = self.block(f"blocks.{index}", x, branch, kept if index == spec.depth - 1 else spec.tokens)
-        op.scope = "head"
-        assert branch is not None
-        x = op("Reshape", op("Add", x, branch), [-1, kept, spec.embed_dim])  # before the norm: see first_tokens
-        x = self.norm("norm", x, spec.epsilon) if spec.final_norm else x
+    def add_program(self, program: Program, image_shape: Shape) -> dict[str, Value]:
+        """Returns its outputs."""
+        x = Value(self.op.add_input(INPUT, [self.batch_size or BATCH, *image_shape]), image_shape)
+        results: list[Value] = []
+        outputs = {}
+        for layer in program:
+            if isinstance(layer, Resume):
+                x = results[layer.source]
+            elif isinstance(layer, Average):
+                x = replace(x, name=self.op("Mul", self.op("Add", results[layer.source].name, x.name), np.float32(0.5)))
+            elif isinstance(layer, Output):
+                outputs[layer.name] = self.settled(x)
+            else:
+                x = self.add_layer(layer, x)
+            results.append(x)
+        return outputs
 
-        tensors = {"tokens": x}
-        if "features" in outputs and spec.classifies:
-            tensors["features"] = self.steps(spec.pool, *self.read(x, kept, spec.readout))[0]
-        if outputs.keys() - tensors.keys():
-            tensors["logits" if spec.classifies else "features"] = self.head(*self.read(x, kept, spec.output_readout))
-        if "probabilities" in outputs:
-            assert spec.postprocessing is not None
-            logits, sigmoid = tensors["logits"], spec.postprocessing.activation == "sigmoid"
-            tensors["probabilities"] = op("Sigmoid", logits) if sigmoid else op("Softmax", logits, axis=-1)
-        if "tokens" in outputs and tensors.get("features") == x:  # one tensor can't have two names
-            tensors["features"] = op("Reshape", x, [-1, kept, spec.embed_dim])
-        return op.finish({name: (tensors[name], [batch, *shape]) for name, shape in outputs.items()})
+    def scores(self, logits: Value, activation: str) -> Value:
+        name = self.op("Sigmoid", logits.name) if activation == "sigmoid" else self.op("Softmax", logits.name, axis=-1)
+        return Value(name, logits.shape)
 
-    def embed(self, images: str) -> str:
-        spec, op, weights = self.spec, self.op, self.weights
+    def finish(self, outputs: dict[str, Value]) -> onnx.ModelProto:
+        tensors: dict[str, tuple[str, list[int | str]]] = {}
+        for name, value in outputs.items():
+            is_taken = any(value.name == tensor for tensor, _ in tensors.values())  # a tensor can't have two names
+            tensor = self.op("Reshape", value.name, [-1, *value.shape]) if is_taken else value.name
+            tensors[name] = tensor, [self.batch_size or BATCH, *value.shape]
+        return self.op.finish(tensors)
+
+    def add_layer(self, layer: Layer, x: Value) -> Value:
+        match layer:
+            case Embed():
+                return self.embed(layer, x)
+            case Attention():
+                return self.attention(layer, x)
+            case Ffn():
+                return self.ffn(layer, x)
+            case Norm() if x.as_rows and x.pending is None:  # before the first block
+                return replace(x, name=self.norm(layer, x.name))
+        self.op.scope = "head"
+        return self.head_layer(layer, self.settled(x))
+
+    def settled(self, x: Value) -> Value:
+        """With nothing pending, and in its own shape. Norms come after this, for the reason in first_tokens."""
+        name = x.name if x.pending is None else self.op("Add", x.name, x.pending)
+        return Value(self.op("Reshape", name, [-1, *x.shape]) if x.as_rows else name, x.shape)
+
+    def optional(self, weight: Weight | None) -> Array | None:
+        return None if weight is None else self.weights[weight]
+
+    def affine(self, layer: Norm | Linear) -> list[Array]:
+        return [self.weights[name] for name in (layer.weight, layer.bias) if name is not None]
+
+    def embed(self, layer: Embed, images: Value) -> Value:
+        op, size, prefix = self.op, layer.patch_size, len(layer.prefix)
         op.scope = "patch_embed"
-        x = op(
-            "Conv",
-            images,
-            weights["patch_embed.proj.weight"],
-            kernel_shape=[spec.patch_size] * 2,
-            strides=[spec.patch_size] * 2,
-        )
-        x = op("Transpose", op("Reshape", x, [-1, spec.embed_dim, spec.grid[0] * spec.grid[1]]), perm=[0, 2, 1])
-        # What the reference makes of a black image is all that is added: bias, prefix and positions.
-        black = np.zeros((1, spec.in_chans, *spec.img_size), np.float32)
-        x = op("Add", self.make_room(x, len(spec.prefix_tokens)), reference.embed_without_norm(spec, weights, black))
-        x = op("Reshape", x, [-1, spec.embed_dim])
-        return x if spec.pre_norm_epsilon is None else self.norm("ln_pre", x, spec.pre_norm_epsilon)
+        patches = math.prod(side // size for side in images.shape[1:])
+        x = op("Conv", images.name, self.weights[layer.weight], kernel_shape=[size] * 2, strides=[size] * 2)
+        x = op("Transpose", op("Reshape", x, [-1, layer.dim, patches]), perm=[0, 2, 1])
 
-    def make_room(self, patches: str, tokens: int) -> str:
-        return self.op("Pad", patches, [0, tokens, 0, 0, 0, 0]) if tokens else patches
+        # Prefix tokens, bias and positions are one constant.
+        offsets = np.zeros((1, prefix + patches, layer.dim), np.float32)
+        for token, name in enumerate(layer.prefix):
+            offsets[0, token] = self.weights[name].ravel()
+        if layer.bias:
+            offsets[0, prefix:] = self.weights[layer.bias]
+        if layer.positions:
+            offsets += self.weights[layer.positions]
+        x = op("Add", self.make_room(x, prefix, layer.dim) if prefix else x, offsets)
+        return Value(op("Reshape", x, [-1, layer.dim]), offsets.shape[1:], as_rows=True)
 
-    def affine(self, name: str) -> list[Array]:
-        return [self.weights[key] for key in (f"{name}.weight", f"{name}.bias") if key in self.weights]
+    def make_room(self, patches: str, tokens: int, dim: int) -> str:
+        return self.op("Pad", patches, [0, tokens, 0, 0, 0, 0])
 
-    def norm(self, name: str, x: str, epsilon: float) -> str:
-        return self.op("LayerNormalization", x, *self.affine(name), axis=-1, epsilon=float(epsilon))
+    def norm(self, layer: Norm, x: str) -> str:
+        return self.op("LayerNormalization", x, *self.affine(layer), axis=-1, epsilon=layer.epsilon)
 
-    def add_and_norm(self, name: str, x: str, branch: str | None) -> tuple[str, str]:
-        x = x if branch is None else self.op("Add", x, branch)
-        return x, self.norm(name, x, self.spec.epsilon)
+    def add_and_norm(self, layer: Norm, x: str, pending: str | None) -> tuple[str, str]:
+        x = x if pending is None else self.op("Add", x, pending)
+        return x, self.norm(layer, x)
 
-    def block(self, name: str, x: str, branch: str | None, kept: int) -> tuple[str, str]:
-        """Leaves the first `kept` tokens, as the stream and the branch that is still to be added."""
-        weights, linear = self.weights, self.linear
-        self.op.scope = f"{name}.attn"
-        x, normed = self.add_and_norm(f"{name}.norm1", x, branch)
-        mixed = self.attention(f"{name}.attn", linear.from_stream(normed), kept)
-        branch = linear.to_stream(
-            mixed,
-            weights[f"{name}.attn.proj.weight"],
-            weights[f"{name}.attn.proj.bias"],
-            weights.get(f"{name}.gamma_1"),
-        )
-        self.op.scope = f"{name}.mlp"
-        x, normed = self.add_and_norm(f"{name}.norm2", self.first_tokens(x, kept), branch)
-        hidden = self.activated(linear.from_stream(normed), *self.affine(f"{name}.mlp.fc1"))
-        return x, linear.to_stream(
-            hidden, weights[f"{name}.mlp.fc2.weight"], weights[f"{name}.mlp.fc2.bias"], weights.get(f"{name}.gamma_2")
-        )
+    def start_branch(self, layer: Attention | Ffn, first: Linear, x: Value) -> tuple[str, str]:
+        """The stream, and what the branch's `first` product takes."""
+        assert x.as_rows and layer.norm and layer.residual, "only a ViT's own blocks are exported"
+        self.op.scope = first.weight.rsplit(".", 2)[0]
+        stream, normed = self.add_and_norm(layer.norm, x.name, x.pending)
+        return stream, self.linear.from_stream(normed)
 
-    def first_tokens(self, x: str, count: int) -> str:
-        spec, op = self.spec, self.op
-        if count == spec.tokens:
-            return x
+    def end_branch(self, last: Linear, x: str) -> str:
+        weight, bias = self.affine(last)
+        return self.linear.to_stream(x, weight, bias, self.optional(last.layer_scale))
+
+    def attention(self, layer: Attention, x: Value) -> Value:
+        tokens = x.shape[0]
+        queries = layer.keep.length or tokens
+        stream, normed = self.start_branch(layer, layer.qkv, x)
+        branch = self.end_branch(layer.projection, self.attend(layer, normed, tokens, queries))
+        return Value(self.first_tokens(stream, x.shape, queries), (queries, layer.dim), as_rows=True, pending=branch)
+
+    def first_tokens(self, rows: str, shape: Shape, count: int) -> str:
+        if count == shape[0]:
+            return rows
         # In an int8 graph, OpenVINO moves a norm's scale through a reshape to [batch, tokens, dim] as if
         # the tokens were its channels, and then fails or answers wrongly. With an axis of 1 before them it does not.
-        x = op("Slice", op("Reshape", x, [-1, 1, spec.tokens, spec.embed_dim]), [0], [count], [2])
-        return op("Reshape", x, [-1, spec.embed_dim])
+        x = self.op("Slice", self.op("Reshape", rows, [-1, 1, *shape]), [0], [count], [2])
+        return self.op("Reshape", x, [-1, shape[1]])
 
-    def project(self, name: str, x: str, parts: slice) -> str:
+    def project(self, layer: Attention, x: str, parts: slice) -> str:
         """Some of q, k and v. The scale is folded into q."""
-        dim = self.spec.embed_dim
-        columns = slice(parts.start * dim, parts.stop * dim)
-        scale = np.repeat(np.array([self.spec.scale, 1, 1], np.float32), dim)[columns]
-        bias = reference.qkv_bias(self.weights, name)
-        return self.linear(
-            x, self.weights[f"{name}.qkv.weight"][:, columns] * scale, None if bias is None else bias[columns] * scale
-        )
+        columns = slice(parts.start * layer.dim, parts.stop * layer.dim)
+        scale = np.repeat(np.array([layer.scale, 1, 1], np.float32), layer.dim)[columns]
+        bias = self.optional(layer.qkv.bias)
+        if layer.q_bias and layer.v_bias:
+            apart = np.concatenate(
+                [self.weights[layer.q_bias], np.zeros(layer.dim, np.float32), self.weights[layer.v_bias]]
+            )
+            bias = apart if bias is None else bias + apart
+        weight = self.weights[layer.qkv.weight][:, columns] * scale
+        return self.linear(x, weight, None if bias is None else bias[columns] * scale)
 
-    def score_bias(self, name: str, queries: int) -> Array | None:
-        bias = reference.score_bias(self.weights, name)
-        return None if bias is None else bias[None, :, :queries].astype(self.dtype)
+    def score_bias(self, layer: Attention, queries: int) -> Array | None:
+        """[1, heads, queries, keys]"""
+        biases = [self.weights[bias.table][self.weights[bias.index][:queries]] for bias in layer.position_biases]
+        return np.moveaxis(np.sum(biases, axis=0), 2, 0)[None].astype(self.dtype) if biases else None
 
-    def attention(self, name: str, x: str, queries: int) -> str:
-        spec, op = self.spec, self.op
+    def attend(self, layer: Attention, x: str, tokens: int, queries: int) -> str:
+        op = self.op
 
-        def heads(rows: str, tokens: int, parts: slice) -> list[str]:
+        def heads(rows: str, length: int, parts: slice) -> list[str]:
             count = parts.stop - parts.start
-            y = op("Reshape", self.project(name, rows, parts), [-1, tokens, count * spec.num_heads, spec.head_size])
-            y = op("Transpose", y, perm=[0, 2, 1, 3])
-            return op.many("Split", [y, [spec.num_heads] * count], count, axis=1) if count > 1 else [y]
+            shape = [-1, length, count * layer.heads, layer.dim // layer.heads]
+            y = op("Transpose", op("Reshape", self.project(layer, rows, parts), shape), perm=[0, 2, 1, 3])
+            return op.many("Split", [y, [layer.heads] * count], count, axis=1) if count > 1 else [y]
 
-        if queries == spec.tokens:
-            q, k, v = heads(x, spec.tokens, slice(0, 3))
+        if queries == tokens:
+            q, k, v = heads(x, tokens, slice(0, 3))
         else:
-            q, k, v = heads(self.first_tokens(x, queries), queries, slice(0, 1)) + heads(x, spec.tokens, slice(1, 3))
+            (q,) = heads(self.first_tokens(x, (tokens, layer.dim), queries), queries, slice(0, 1))
+            k, v = heads(x, tokens, slice(1, 3))
         scores = op("MatMul", q, op("Transpose", k, perm=[0, 1, 3, 2]))
-        if (bias := self.score_bias(name, queries)) is not None:
+        if (bias := self.score_bias(layer, queries)) is not None:
             scores = op("Add", scores, bias)
-        mixed = op("MatMul", op("Softmax", scores, axis=-1), v)
-        return op("Reshape", op("Transpose", mixed, perm=[0, 2, 1, 3]), [-1, spec.embed_dim])
+        attended = op("MatMul", op("Softmax", scores, axis=-1), v)
+        return op("Reshape", op("Transpose", attended, perm=[0, 2, 1, 3]), [-1, layer.dim])
 
-    def activated(self, x: str, weight: Array, bias: Array) -> str:
-        op, x = self.op, self.linear(x, weight, bias)
-        if self.spec.activation == "quick_gelu":
+    def ffn(self, layer: Ffn, x: Value) -> Value:
+        stream, normed = self.start_branch(layer, layer.fc1, x)
+        return replace(x, name=stream, pending=self.end_branch(layer.fc2, self.activated(layer, normed)))
+
+    def activated(self, layer: Ffn, x: str) -> str:
+        op, x = self.op, self.linear(x, *self.affine(layer.fc1))
+        if layer.activation == "quick_gelu":
             return op("Mul", x, op("Sigmoid", op("Mul", x, self.dtype(1.702))))
         return op("Mul", op("Mul", x, op("Add", self.erf_of_scaled(x), self.dtype(1))), self.dtype(0.5))
 
     def erf_of_scaled(self, x: str) -> str:
         return self.op("Erf", self.op("Div", x, self.dtype(np.sqrt(2))))
 
-    def read(self, x: str, kept: int, readout: Readout) -> tuple[str, tuple[int, ...]]:
-        """The tensor, and its shape after the batch."""
-        length = readout.length or kept - readout.first
-        if length < kept:
-            x = self.op("Slice", x, [readout.first], [readout.first + length], [1])
-        if not readout.is_vector:
-            return x, (length, self.spec.embed_dim)
-        x = self.op("ReduceMean", x, axes=[1], keepdims=0) if length > 1 else self.op("Squeeze", x, [1])
-        return x, (self.spec.embed_dim,)
+    def kept(self, x: Value, keep: Keep) -> Value:
+        length = keep.length or x.shape[0] - keep.first
+        if length == x.shape[0]:
+            return x
+        return Value(self.op("Slice", x.name, [keep.first], [keep.first + length], [1]), (length, *x.shape[1:]))
 
-    def head(self, x: str, shape: tuple[int, ...]) -> str:
-        spec, op = self.spec, self.op
-        x, shape = self.steps(spec.pool, x, shape)
-        if spec.distilled:
-            (first, _), (second, shape) = (
-                self.steps(steps, op("Gather", x, np.int64(token), axis=1), shape[1:])
-                for token, steps in enumerate((spec.head, spec.head_dist))
-            )
-            x = op("Mul", op("Add", first, second), np.float32(0.5))
-        else:
-            x, shape = self.steps(spec.head, x, shape)
-        if spec.project:
-            x, shape = op("MatMul", x, self.weights["proj"]), (*shape[:-1], spec.proj_dim)
-        return self.steps(spec.neck, x, shape)[0]
-
-    def steps(self, steps: Sequence[Step], x: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
-        op = self.op
-        for step in steps:
-            match step.op:
-                case "linear":
-                    weight, *bias = self.affine(step.name)
-                    x, shape = op("MatMul", x, weight), (*shape[:-1], step.outputs)
-                    x = op("Add", x, *bias) if bias else x
-                case "layer_norm":
-                    x = self.norm(step.name, x, step.epsilon)
-                case "batch_norm":
-                    scale, shift = reference.batch_norm_terms(self.weights, step)
-                    x = op("Add", op("Mul", x, scale), shift)
-                case "tanh":
-                    x = op("Tanh", x)
-                case "normalize":
-                    squares = op("Mul", op("ReduceMean", op("Mul", x, x), axes=[-1]), np.float32(shape[-1]))
-                    x = op("Div", x, op("Sqrt", op("Add", squares, np.float32(1e-24))))
-                case "flatten":
-                    shape = (int(np.prod(shape)),)
-                    x = op("Reshape", x, [-1, *shape])
-                case "first":
-                    x, shape = op("Gather", x, np.int64(0), axis=1), shape[1:]
-                case "mean":
-                    x, shape = op("ReduceMean", x, axes=[1], keepdims=0), shape[1:]
-        return x, shape
-
-
-class OnnxRuntimeGraph(StandardGraph):
-    """With the fused operators that ONNX Runtime's optimiser does not reach by itself."""
-
-    def add_and_norm(self, name: str, x: str, branch: str | None) -> tuple[str, str]:
-        if branch is None:
-            return super().add_and_norm(name, x, branch)
-        inputs = [x, branch, *self.affine(name)]
-        normed, _, _, total = self.op.many(
-            "SkipLayerNormalization", inputs, 4, domain=MICROSOFT, epsilon=float(self.spec.epsilon)
-        )
-        self.op.model.graph.node[-1].output[1:3] = ["", ""]  # the mean and deviation, for training
-        return total, normed
-
-    def attention(self, name: str, x: str, queries: int) -> str:
-        spec, op = self.spec, self.op
-        sources = [(self.first_tokens(x, queries), queries), (x, spec.tokens), (x, spec.tokens)]
-        inputs: list[str | Array] = [
-            op("Reshape", self.project(name, rows, slice(part, part + 1)), [-1, tokens, spec.embed_dim])
-            for part, (rows, tokens) in enumerate(sources)
-        ]
-        if (bias := self.score_bias(name, queries)) is not None:
-            inputs += ["", "", bias]
-        mixed = op("MultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=spec.num_heads, scale=1.0)
-        return op("Reshape", mixed, [-1, spec.embed_dim])
-
-    def activated(self, x: str, weight: Array, bias: Array) -> str:
-        if self.spec.activation != "gelu":
-            return super().activated(x, weight, bias)
-        return self.op("BiasGelu", self.linear(x, weight, None), bias.astype(self.dtype), domain=MICROSOFT)
-
-
-class MinimalGraph(StandardGraph):
-    """For miniONNXRuntime, which has neither Pad nor Erf, and no norm without a bias."""
-
-    def norm(self, name: str, x: str, epsilon: float) -> str:
-        weight = self.weights[f"{name}.weight"]
-        bias = self.weights.get(f"{name}.bias", np.zeros_like(weight))
-        return self.op("LayerNormalization", x, weight, bias, axis=-1, epsilon=float(epsilon))
-
-    def make_room(self, patches: str, tokens: int) -> str:
-        room = np.zeros((self.batch_size or 1, tokens, self.spec.embed_dim), np.float32)
-        return self.op("Concat", room, patches, axis=1) if tokens else patches
-
-    def erf_of_scaled(self, x: str) -> str:
-        op, square = self.op, self.op("Mul", x, x)
-        polynomial = op("Mul", square, np.float32(_TANH_FIT[-1]))
-        for coefficient in _TANH_FIT[-2:0:-1]:
-            polynomial = op("Mul", op("Add", polynomial, np.float32(coefficient)), square)
-        return op("Tanh", op("Mul", op("Add", polynomial, np.float32(_TANH_FIT[0])), x))
-
-
-GRAPHS = {"standard": StandardGraph, "onnxruntime": OnnxRuntimeGraph, "minimal": MinimalGraph}
+    def head_layer(self, layer: Layer, value: Value) -> Value:
+        op, x, shape = self.op, value.name, value.shape
+        match layer:
+            case Norm():
+                return self.kept(Value(self.norm(layer, x), shape), layer.keep)
+            case Pool():
+                kept = self.kept(value, layer.keep)
+                if not layer.mean:
+                    return kept
+                several = kept.shape[0] > 1
+                x = op("ReduceMean", kept.name, axes=[1], keepdims=0) if several else op("Squeeze", kept.name, [1])
+                return Value(x, shape[1:])
+            case Linear():
+                weight, *bias = self.affine(layer)
+                x = op("MatMul", x, weight)
+                return Value(op("Add", x, *bias) if bias else x, (*shape[:-1], layer.outputs))
+            case BatchNorm():
+                scale = self.weights[layer.weight] / np.sqrt(self.weights[layer.variance] + layer.epsilon)
+                shift = self.weights[layer.bias] - self.weights[layer.mean] * scale
+                return Value(op("Add", op("Mul", x, scale), shift), shape)
+            case Tanh():
+                return Value(op("Tanh", x), shape)
+            case Normalize():
+                squares = op("Mul", op("ReduceMean", op("Mul", x, x), axes=[-1]), np.float32(shape[-1]))
+                return Value(op("Div", x, op("Sqrt", op("Add", squares, np.float32(1e-24)))), shape)
+            case Flatten():
+                return Value(op("Reshape", x, [-1, math.prod(shape)]), (math.prod(shape),))
+        raise TypeError(f"The ONNX graph has no {layer}.")

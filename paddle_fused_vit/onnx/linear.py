@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import TensorProto
 
-from ..quantized import ROTATION_BLOCK, rotation
-from ..spec import Array
+from ..model.arrays import Array
+from ..model.quantized import ROTATION_BLOCK, rotation
 from .writer import Writer
 
 

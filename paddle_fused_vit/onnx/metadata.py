@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..processing import Postprocessing, Preprocessing, Processing
+from ..model.processing import Postprocessing, Preprocessing, Processing
 
 KEY, FORMAT = "paddle_fused_vit", 2
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ..choices import check_choice
+from ..model.arrays import Array
 from ..notice import notify
-from ..spec import Array
 from . import options, providers
 from .providers import ProviderError, listed_providers
 
@@ -44,7 +45,7 @@ class Session:
         pinned_batch: int = 1,
         configure: Callable[[Any], None] | None = None,
     ) -> None:
-        options.check_choice("provider", provider, options.PROVIDERS)
+        check_choice("provider", provider, options.PROVIDERS)
         self._path, self._threads, self._pinned_batch, self._configure = Path(path), threads, pinned_batch, configure
         if not self._path.is_file():
             raise FileNotFoundError(f"There is no file {path}.")

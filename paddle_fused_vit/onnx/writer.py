@@ -1,14 +1,14 @@
 """Appends nodes and constants to a model, in place: protobuf can't copy one of over 2 GB."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ..spec import Array
+from ..model.arrays import Array
 
 OPSET, IR_VERSION = 17, 8  # a newer onnx package would stamp a version that older runtimes reject
 MICROSOFT = "com.microsoft"
@@ -60,7 +60,7 @@ class Writer:
         self.model.graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
         return name
 
-    def finish(self, outputs: dict[str, tuple[str, Sequence[int | str]]]) -> onnx.ModelProto:
+    def finish(self, outputs: Mapping[str, tuple[str, Sequence[int | str]]]) -> onnx.ModelProto:
         """Gives each output's tensor its public name."""
         public = {tensor: name for name, (tensor, _) in outputs.items()}
         for node in self.model.graph.node:

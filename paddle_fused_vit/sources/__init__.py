@@ -5,14 +5,14 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from .. import zoo
 from ..files import user_path
-from ..overrides import NO_OVERRIDES, Overrides
-from ..processing import pair
-from ..resample import at_picture_size, resized
-from ..spec import ViT
+from ..model import families
+from ..model.positions import at_picture_size, resized
+from ..model.processing import pair
+from ..model.spec import ViT
 from .hub import download, folder
 from .imagenet import with_imagenet_labels
+from .overrides import NO_OVERRIDES, Overrides
 from .paddleclas import checkpoint, exported, pdparams, published
 from .paddleclas.config import Arch, Config
 
@@ -99,12 +99,14 @@ def _read_named(
         if prefix is not None:
             raise ValueError(f"{source} describes itself in config.json, so it takes no prefix.")
         return _read_hub(source, config, size, overrides)
-    if is_name(source) and source.removeprefix("Fused_") in zoo.ZOO:
+    if is_name(source) and source.removeprefix("Fused_") in families.ZOO:
         config = config or Config.of_name(source)
         weights = published.download(source, config.architecture(prefix).use_ssld)
         vit = checkpoint.read(weights, config, prefix, overrides)
         return vit._replace(spec=with_imagenet_labels(vit.spec))
     if is_name(source) and re.fullmatch(r"\w+", source):
-        raise FileNotFoundError(f"There is no file {source}, and PaddleClas has no such ViT. {zoo.suggest(source)}")
+        raise FileNotFoundError(
+            f"There is no file {source}, and PaddleClas has no such ViT. {families.suggest(source)}"
+        )
     path = pdparams.find(path)
     return checkpoint.read(path, Config.for_checkpoint(path, config), prefix, overrides)

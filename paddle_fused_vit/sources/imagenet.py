@@ -1,7 +1,7 @@
 from dataclasses import replace
 from importlib.resources import files
 
-from ..spec import ViTSpec
+from ..model.spec import ViTSpec
 
 
 def imagenet_labels() -> tuple[str, ...]:

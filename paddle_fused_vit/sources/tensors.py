@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ..spec import INDEX_SUFFIX, Array, ViTSpec, Weights, relative_position_index
+from ..model.arrays import Array, Weights
+from ..model.layers import INDEX_SUFFIX, relative_position_index
+from ..model.spec import ViTSpec
 
 _ENCODER = (
     "blocks",

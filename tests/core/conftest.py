@@ -17,7 +17,7 @@ def pytest_generate_tests(metafunc):
 def pytest_ignore_collect(collection_path, config):
     only_for = {
         "test_cpu.py": ("cpu",),
-        "test_descriptions.py": ("cpu", "emulated-cpu"),
+        "test_program_text.py": ("cpu", "emulated-cpu"),
         "test_scaling.py": ("cpu", "emulated-cpu"),
         "test_self_check.py": ("emulated-cpu",),
         "test_emulated_gpu.py": ("emulated-gpu",),

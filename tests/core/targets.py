@@ -7,7 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from paddle_fused_vit.description import PRECISIONS, describe, describe_encoder, packed_names
+from paddle_fused_vit.model.head import ALL_TOKENS
+from paddle_fused_vit.model.layers import Output
+from paddle_fused_vit.model.precision import PRECISIONS
+from paddle_fused_vit.model.program import packed_weights, positions_of, to_text
+from paddle_fused_vit.model.vit_programs import Reading, vit_program
 
 CPU = -1
 GUARD = 64  # floats after the output that must stay as they were
@@ -60,44 +64,53 @@ class Target:
         """Whether 16-bit integers stand in for bfloat16."""
         return self.precision == "bf16" and any(part in (self.kernel or "") for part in ("int16", "vnni"))
 
-    def model(self, description, weights):
-        return Model(self, description + (f" kernel={self.kernel}" if self.kernel else ""), weights)
+    def model(self, text, weights, **sharing):
+        return Model(self, text.replace("\n", f" kernel={self.kernel}\n", 1) if self.kernel else text, weights, sharing)
 
-    def stage(self, op, weights, **options):
-        return self.model(describe(op, self.precision, weights, **options), weights.values())
-
-    def encoder(self, spec, weights):
-        model = self.model(describe_encoder(spec, self.precision), [weights[name] for name in packed_names(spec)])
-        model.positions = weights.get("pos_embed")
+    def program(self, program, weights, **sharing):
+        model = self.model(
+            to_text(program, self.precision), [weights[name] for name in packed_weights(program)], **sharing
+        )
+        model.positions = weights.get(positions_of(program))
         return model
+
+    def layer(self, layer, weights):
+        return self.program((layer, Output()), weights)
+
+    def encoder(self, spec, weights, readout=ALL_TOKENS):
+        return self.program(vit_program(spec, {"output": Reading(readout)}), weights)
 
 
 class Model:
     positions = None
 
-    def __init__(self, target, description, weights):
+    def __init__(self, target, text, weights, sharing):
         self.target = target
         held = [self._hold(weight) for weight in weights]
-        self.native = target.core.Model(description, [raw for _, raw in held], target.device)
+        self.native = target.core.Model(text, [raw for _, raw in held], target.device, **sharing)
 
     def _hold(self, array):
         holder, address = self.target.memory.put(array)
         return holder, (address, array.dtype.name, array.shape)
 
-    def __call__(self, x, readout=(0, 0, False)):
-        """Runs on an output and a workspace that are full of NaN."""
+    def __call__(self, x):
+        (output,) = self.outputs(x)
+        return output
+
+    def outputs(self, x):
+        """Runs on outputs and a workspace that are full of NaN."""
         core, memory = self.target.core, self.target.memory
         if state := emulated_state(core):
             state.reversed = self.target.reversed
         held, positions = self._hold(x), (None, None) if self.positions is None else self._hold(self.positions)
-        call = core.Call(held[1], positions[1], readout, memory.stream)
-        shape, workspace_bytes = self.native.plan(call)
-        output, output_address = memory.put(np.full(np.prod(shape) + GUARD, np.nan, np.float32))
+        call = core.Call(held[1], positions[1], memory.stream)
+        shapes, workspace_bytes = self.native.plan(call)
+        outputs = [memory.put(np.full(np.prod(shape) + GUARD, np.nan, np.float32)) for shape in shapes]
         _workspace, workspace_address = memory.put(np.full(workspace_bytes, 0xFF, np.uint8))
-        self.native.run(call, output_address, workspace_address, workspace_bytes)
-        values, guard = np.split(memory.get(output), [-GUARD])
-        assert np.isnan(guard).all()
-        return values.reshape(shape)
+        self.native.run(call, [address for _, address in outputs], workspace_address, workspace_bytes)
+        results = [np.split(memory.get(output), [-GUARD]) for output, _ in outputs]
+        assert all(np.isnan(guard).all() for _, guard in results)
+        return [values.reshape(shape) for (values, _), shape in zip(results, shapes, strict=True)]
 
 
 class EmulatedState(ctypes.Structure):

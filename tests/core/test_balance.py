@@ -7,8 +7,9 @@ import pytest
 from checks import balanced
 from test_encoder import PLAIN, images_for
 
-from paddle_fused_vit import reference
-from paddle_fused_vit.random_weights import random_weights
+from paddle_fused_vit.model import reference
+from paddle_fused_vit.model.arrays import relative_error
+from paddle_fused_vit.model.random_weights import random_weights
 
 SPEC = replace(PLAIN, depth=1, layer_scale=True)
 DIM, AT = SPEC.embed_dim, 5
@@ -47,7 +48,7 @@ def error(target, weights):
     images = images_for(SPEC, 2)
     exact = {name: array.astype(np.float64) for name, array in weights.items()}
     expected = reference.forward_tokens(SPEC, exact, images.astype(np.float64))
-    return reference.relative_error(target.encoder(SPEC, weights)(images), expected)
+    return relative_error(target.encoder(SPEC, weights)(images), expected)
 
 
 def test_one_channels_scale_does_not_matter(target, emulated):
@@ -105,14 +106,14 @@ def test_separate_biases_of_q_and_v_are_rescaled_too(base):
     spec = replace(SPEC, qkv_bias="qv")
     weights, images = random_weights(spec), images_for(spec).astype(np.float64)
     weights["blocks.0.attn.qkv.weight"][:, [AT, 2 * DIM + AT]] *= 1000
-    after = balanced(base, weights, spec.num_heads)
+    after = balanced(base, spec.block_layers(0), weights)
     assert all(after[f"blocks.0.attn.{part}_bias"][AT] != weights[f"blocks.0.attn.{part}_bias"][AT] for part in "qv")
     np.testing.assert_allclose(*(reference.forward_tokens(spec, some, images) for some in (after, weights)), 1e-12)
 
 
 def test_ordinary_weights_stay_as_they_are(base):
     weights = random_weights(SPEC)
-    for name, array in balanced(base, weights, SPEC.num_heads).items():
+    for name, array in balanced(base, SPEC.block_layers(0), weights).items():
         np.testing.assert_array_equal(array, weights[name])
 
 

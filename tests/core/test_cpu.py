@@ -15,13 +15,19 @@ import numpy as np
 import pytest
 from test_encoder import PLAIN, images_for
 
-from paddle_fused_vit import zoo
-from paddle_fused_vit.description import PRECISIONS
-from paddle_fused_vit.native.runner import Encoder
-from paddle_fused_vit.random_weights import random_weights
-from paddle_fused_vit.spec import ALL_TOKENS, ViT
+from paddle_fused_vit.model import families
+from paddle_fused_vit.model.head import ALL_TOKENS, Readout
+from paddle_fused_vit.model.precision import PRECISIONS
+from paddle_fused_vit.model.random_weights import random_weights
+from paddle_fused_vit.model.vit_programs import Reading, vit_program
+from paddle_fused_vit.native.runner import PackedProgram
 
 WIDE = replace(PLAIN, img_size=(80, 88), embed_dim=136, mlp_dim=300)
+
+
+def packed(spec, readout):
+    program = PackedProgram(vit_program(spec, {"output": Reading(readout)}), random_weights(spec), "fp32")
+    return lambda images: program(images)["output"]
 
 
 def test_bits_depend_on_neither_threads_nor_batch_mates(target, set_threads):
@@ -34,19 +40,17 @@ def test_bits_depend_on_neither_threads_nor_batch_mates(target, set_threads):
 
 
 def test_a_batch_of_many_passes(base):
-    model, images = base.encoder(WIDE, random_weights(WIDE)), images_for(WIDE, 700)
-    np.testing.assert_array_equal(
-        model(images, (0, 1, False))[[0, 350, 699]], model(images[[0, 350, 699]], (0, 1, False))
-    )
+    model, images = base.encoder(WIDE, random_weights(WIDE), Readout()), images_for(WIDE, 700)
+    np.testing.assert_array_equal(model(images)[[0, 350, 699]], model(images[[0, 350, 699]]))
 
 
 @pytest.mark.parametrize("threads", [1, 64])
 def test_workspace_of_vit_base_is_under_100_mb_at_any_batch(base, set_threads, threads):
     set_threads(threads)
-    spec = zoo.spec_of("ViT_base_patch16_224", depth=1)
-    model = base.encoder(spec, random_weights(spec)).native
+    spec = families.spec_of("ViT_base_patch16_224", depth=1)
+    model = base.encoder(spec, random_weights(spec), Readout()).native
     for batch in (1, 8, 1000, 10**7):
-        assert model.plan(base.core.Call((0, "float32", (batch, 3, 224, 224)), None, (0, 1, False)))[1] < 100e6
+        assert model.plan(base.core.Call((0, "float32", (batch, 3, 224, 224))))[1] < 100e6
 
 
 def test_a_thread_keeps_its_workspace_unless_that_is_huge():
@@ -54,11 +58,11 @@ def test_a_thread_keeps_its_workspace_unless_that_is_huge():
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
 
     spec = replace(PLAIN, any_size="crop", pos_embed=False, depth=1, embed_dim=8, num_heads=1, mlp_dim=8192)
-    encoder = Encoder(ViT(spec, random_weights(spec)), "fp32")
+    encoder = packed(spec, ALL_TOKENS)
 
     def run(side):
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        result = encoder(np.ones((1, 3, side, side), np.float32), ALL_TOKENS)
+        result = encoder(np.ones((1, 3, side, side), np.float32))
         return result, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
 
     first, _ = run(16)
@@ -97,14 +101,15 @@ def test_fork_after_use(base, set_threads):
 def test_every_kernel_runs_on_a_stack_of_64_kib(isa):
     code = """
 import threading, numpy as np
-from paddle_fused_vit import description, random_weights, spec, zoo
+from paddle_fused_vit.model import families, precision as precisions, random_weights, vit_programs
 from paddle_fused_vit.native import core, runner
-small = zoo.vit_spec(img_size=160, patch_size=8, embed_dim=128, depth=1, num_heads=1)
-vit, images = spec.ViT(small, random_weights.random_weights(small)), np.ones((2, 3, 160, 160), np.float32)
+small = families.vit_spec(img_size=160, patch_size=8, embed_dim=128, depth=1, num_heads=1)
+program = vit_programs.vit_program(small, {"output": vit_programs.output_of(small)})
+weights, images = random_weights.random_weights(small), np.ones((2, 3, 160, 160), np.float32)
 def run():
-    for precision in description.PRECISIONS:
+    for precision in precisions.PRECISIONS:
         assert core.choices(precision) and core.measure_ceiling(precision)
-        assert np.isfinite(runner.Encoder(vit, precision)(images, spec.ALL_TOKENS, threads=1)).all()
+        assert np.isfinite(runner.PackedProgram(program, weights, precision)(images, threads=1)["output"]).all()
     print("done")
 threading.stack_size(64 << 10)
 threading.Thread(target=run).start()
@@ -123,6 +128,17 @@ def test_reports_name_the_number_format_that_runs(base):
                 assert reported == precision
     code = "from paddle_fused_vit.native import core; print(*core.choose('int8'))"
     assert python(code, FUSED_VIT_ISA="portable").stdout == "weight_only_int8 portable-int16\n"
+
+
+def test_a_gemm_plan_can_be_printed(base):
+    def plan(rows, inputs, outputs, threads):
+        fields = base.core.gemm_plan("fp32", rows, inputs, outputs, threads).split()
+        return {key: int(value) for key, _, value in (field.partition("=") for field in fields)}
+
+    alone, shared = plan(197, 768, 3072, 1), plan(197, 768, 768, 64)
+    assert alone["mc"] >= 197 and alone["row_blocks"] == alone["row_splits"] == 1
+    assert alone["kc"] * alone["nr"] * 4 <= 16 << 10 and alone["panels"] * alone["nr"] == 3072
+    assert shared["row_blocks"] * shared["row_splits"] * shared["panels"] >= 6 * 64
 
 
 def test_workers_fall_asleep(base, set_threads):
@@ -180,7 +196,7 @@ def test_threads_default_to_a_containers_quota():
 
 def test_thread_pool_under_tsan(tmp_path):
     here, program = Path(__file__).parent, tmp_path / "stress"
-    sources = [here / "thread_pool_stress.cc", here.parents[1] / "csrc/cpu/thread_pool.cc"]
+    sources = [here / "thread_pool_stress.cc", here.parents[1] / "csrc/base/thread_pool.cc"]
     subprocess.run(
         [
             "c++",
@@ -203,18 +219,16 @@ def test_thread_pool_under_tsan(tmp_path):
 def test_too_many_tokens_are_refused_before_any_work(base):
     spec = replace(PLAIN, any_size="crop", pos_embed=False)
     with pytest.raises(ValueError, match="1 to 65536 patches of 8x8, but 100000x100000 has 156250000"):
-        base.encoder(spec, random_weights(spec)).native.plan(
-            base.core.Call((0, "float32", (1, 3, 10**5, 10**5)), None, (0, 1, False))
-        )
+        base.encoder(spec, random_weights(spec)).native.plan(base.core.Call((0, "float32", (1, 3, 10**5, 10**5))))
 
 
 @pytest.mark.slow
 def test_offsets_past_2_to_the_31():
     spec = replace(PLAIN, img_size=(512, 512), patch_size=128, embed_dim=8, depth=1)
-    encoder, images = Encoder(ViT(spec, random_weights(spec)), "fp32"), np.zeros((2800, 3, 512, 512), np.float32)
+    encoder, images = packed(spec, spec.readout), np.zeros((2800, 3, 512, 512), np.float32)
     images[-1] = images_for(spec, 1)[0]
     assert images[:-1].size > 2**31
-    np.testing.assert_array_equal(encoder(images, spec.readout)[-2:], encoder(images[-2:], spec.readout))
+    np.testing.assert_array_equal(encoder(images)[-2:], encoder(images[-2:]))
 
 
 def test_a_gpu_in_a_cpu_only_build_gets_the_command_that_rebuilds(base):

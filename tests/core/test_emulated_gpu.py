@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from checks import assert_close
 from targets import emulated_state
 from test_encoder import PLAIN, check, images_for
 
-from paddle_fused_vit.description import PRECISIONS
-from paddle_fused_vit.random_weights import random_weights
-from paddle_fused_vit.spec import Readout
+from paddle_fused_vit.model import reference
+from paddle_fused_vit.model.head import Readout
+from paddle_fused_vit.model.precision import PRECISIONS
+from paddle_fused_vit.model.random_weights import random_weights
 
 AMPERE, TURING, PASCAL, VOLTA, CONSUMER, HOPPER = range(6)
 
@@ -44,7 +46,8 @@ def test_a_new_shape_can_be_captured(base, state):
     model, other = encoder(base, "fp16"), encoder(base, "fp16")
     state.capturing = 1  # the software model aborts on any allocation, plain free or wait from here on
     del other
-    assert np.isfinite(model(images_for(PLAIN))).all()
+    expected = reference.forward_tokens(PLAIN, random_weights(PLAIN), images_for(PLAIN).astype(np.float64))
+    assert_close(replace(base, precision="fp16"), model(images_for(PLAIN)), expected)
 
 
 def test_int8_avoids_the_version_of_cublaslt_that_gets_it_wrong(base, state):
@@ -57,9 +60,9 @@ def test_int8_avoids_the_version_of_cublaslt_that_gets_it_wrong(base, state):
 
 def test_a_gpu_needs_a_workspace(base):
     images = images_for(PLAIN)
-    call = base.core.Call((images.ctypes.data, "float32", images.shape), None, (0, 1, False))
+    call = base.core.Call((images.ctypes.data, "float32", images.shape))
     with pytest.raises(ValueError, match="needs a workspace"):
-        encoder(base, "fp32").native.run(call, 0)
+        encoder(base, "fp32").native.run(call, [0])
 
 
 def test_the_callers_device_stays_current(base, state):

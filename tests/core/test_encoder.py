@@ -2,13 +2,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from checks import assert_close, exact_weights
+from checks import assert_close, exact_outputs
 
-from paddle_fused_vit import reference, zoo
-from paddle_fused_vit.random_weights import random_weights
-from paddle_fused_vit.spec import ALL_TOKENS, PATCH_MEAN, Readout
+from paddle_fused_vit.model import families
+from paddle_fused_vit.model.head import ALL_TOKENS, PATCH_MEAN, Readout
+from paddle_fused_vit.model.random_weights import random_weights
+from paddle_fused_vit.model.vit_programs import TOKENS, Reading, vit_program
 
-PLAIN = zoo.vit_spec(img_size=(16, 24), patch_size=8, embed_dim=64, depth=2, num_heads=2, mlp_ratio=1.5, qkv_bias=True)
+PLAIN = families.vit_spec(
+    img_size=(16, 24), patch_size=8, embed_dim=64, depth=2, num_heads=2, mlp_ratio=1.5, qkv_bias=True
+)
 ODD = replace(PLAIN, img_size=(17, 23), patch_size=5, in_chans=2, embed_dim=42, mlp_dim=77, patch_bias=False)
 FAMILIES = {
     "plain": (PLAIN, Readout()),
@@ -34,11 +37,15 @@ def images_for(spec, batch=3):
     return np.random.default_rng(3).standard_normal((batch, spec.in_chans, *spec.img_size), np.float32)
 
 
+def check_results(target, spec, results, images, weights=None):
+    program, weights = vit_program(spec, results), weights or random_weights(spec)
+    expected = exact_outputs(target, program, weights, images)
+    for pair in zip(target.program(program, weights).outputs(images), expected, strict=True):
+        assert_close(target, *pair)
+
+
 def check(target, spec, readout, images):
-    weights = random_weights(spec)
-    actual = target.encoder(spec, weights)(images, readout)
-    tokens = reference.forward_tokens(spec, exact_weights(target, weights, spec.num_heads), images.astype(np.float64))
-    assert_close(target, actual[:, 0] if readout.is_vector else actual, reference.read(tokens, readout))
+    check_results(target, spec, {"output": Reading(readout)}, images)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -50,9 +57,7 @@ def test_family(target, family):
 @pytest.mark.parametrize("spec", [PLAIN, ODD], ids=["plain", "odd"])
 def test_float16_images_and_weights(base, spec):
     weights = {name: array.astype(np.float16) for name, array in random_weights(spec).items()}
-    images = images_for(spec).astype(np.float16)
-    expected = reference.forward_tokens(spec, exact_weights(base, weights), images.astype(np.float64))
-    assert_close(base, base.encoder(spec, weights)(images), expected)
+    check_results(base, spec, {"tokens": TOKENS}, images_for(spec).astype(np.float16), weights)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

@@ -4,17 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from checks import assert_close, exact_weights
-from test_stages import normal
-
-from paddle_fused_vit import reference
+from checks import assert_close, ffn_of, run_both
+from test_layers import normal
 
 
 def ffn(target, x, fc1, fc2):
     weights = {"mlp.fc1.weight": fc1.astype(np.float32), "mlp.fc2.weight": fc2.astype(np.float32)}
-    x = x.astype(np.float32)
-    actual = target.stage("ffn", weights, activation="gelu", epsilon=0, residual=0)(x)
-    return actual, reference.ffn(exact_weights(target, weights), "mlp", x.astype(np.float64), "gelu")
+    return run_both(target, ffn_of(weights), weights, x.astype(np.float32))
 
 
 @pytest.mark.parametrize("depth", [2, 9, 64, 3000])

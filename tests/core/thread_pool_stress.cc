@@ -4,7 +4,7 @@
 #include <thread>
 #include <vector>
 
-#include "cpu/thread_pool.h"
+#include "base/thread_pool.h"
 
 int main() {
   std::vector<std::thread> callers;
@@ -14,13 +14,12 @@ int main() {
       for (int job = 0; job < 500; ++job) {
         const int threads = 1 + (job + caller) % 7, pieces = job % 50;
         std::vector<int> visits(pieces), by_thread(threads);
-        fused_vit::cpu::parallel_runs(threads, pieces, 1 + job % 5,
-                                      [&](int first, int last, int thread) {
-                                        for (int piece = first; piece < last; ++piece)
-                                          ++visits[piece];
-                                        ++by_thread.at(thread);
-                                        if (job % 10 == 0) std::this_thread::yield();
-                                      });
+        fused_vit::parallel_runs(threads, pieces, 1 + job % 5,
+                                 [&](int first, int last, int thread) {
+                                   for (int piece = first; piece < last; ++piece) ++visits[piece];
+                                   ++by_thread.at(thread);
+                                   if (job % 10 == 0) std::this_thread::yield();
+                                 });
         for (int count : visits) wrong[caller] += count != 1;
         if (job % 100 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(5));
       }

@@ -10,20 +10,21 @@ from run import ROOT, build, run_tests
 
 # (file, a pattern that must match, what its first match becomes)
 FAULTS = {
-    "no barrier before a stage is refilled": ("gemm.cu", r"__syncthreads\(\);", ""),
-    "waits for one copy too few": ("gemm.cu", r"wait_for_copies<kStages - 2>", "wait_for_copies<kStages - 1>"),
-    "stores a row past the end": ("gemm.cu", r"if \(row < job.rows\) store", "if (row <= job.rows) store"),
-    "values are not transposed": ("attention.cu", r"load_matrices_transposed", "load_matrices"),
-    "no barrier before keys are refetched": ("attention.cu", r"__syncthreads\(\);  // this stage", "//"),
-    "a faulty split is accepted": ("library.cc", r"splits <= 1", "splits >= 1"),
-    "the residual is overwritten": ("library.cc", r"adds \? one : &zero", "adds ? &zero : &zero"),
-    "reads the next image's keys": ("attention.cu", r"valid = token < job.keys", "valid = token <= job.keys"),
-    "a low plane is left out": ("attention.cu", r"term = 2 \* Planes - 2", "term = Planes - 1"),
-    "no barrier before keys are replaced": ("attention_fma.cu", r"__syncthreads\(\);", ""),
-    "a misaligned vector load": ("chunk.h", r" && address % 16 == 0", " && address % 4 == 0"),
-    "padding enters the variance": ("layer_norm.cu", r"column \+ i < job.width", "true"),
-    "cuBLASLt is not told to transpose": ("library.cc", r"CUBLAS_OP_T", "CUBLAS_OP_N"),
-    "the deferred residual is not written back": ("stages.cc", r"first.total = const_cast<float\*>\(in\);", ""),
+    "no barrier before a stage is refilled": ("kernels/gemm.cu", r"__syncthreads\(\);", ""),
+    "waits for one copy too few": ("kernels/gemm.cu", r"wait_for_copies<kStages - 2>", "wait_for_copies<kStages - 1>"),
+    "stores a row past the end": ("kernels/gemm.cu", r"if \(row < job.rows\) store", "if (row <= job.rows) store"),
+    "values are not transposed": ("kernels/attention.cu", r"load_matrices_transposed", "load_matrices"),
+    "no barrier before keys are refetched": ("kernels/attention.cu", r"__syncthreads\(\);  // this stage", "//"),
+    "a faulty split is accepted": ("cublas.cc", r"splits <= 1", "splits >= 1"),
+    "the residual is overwritten": ("cublas.cc", r"adds \? one : &zero", "adds ? &zero : &zero"),
+    "reads the next image's keys": ("kernels/attention.cu", r"valid = token < job.keys", "valid = token <= job.keys"),
+    "a low plane is left out": ("kernels/attention.cu", r"term = 2 \* Planes - 2", "term = Planes - 1"),
+    "no barrier before keys are replaced": ("kernels/attention_fma.cu", r"__syncthreads\(\);", ""),
+    "a misaligned vector load": ("kernels/chunk.h", r" && address % 16 == 0", " && address % 4 == 0"),
+    "padding enters the variance": ("kernels/layer_norm.cu", r"column \+ i < job.width", "true"),
+    "cuBLASLt is not told to transpose": ("cublas.cc", r"CUBLAS_OP_T", "CUBLAS_OP_N"),
+    "the deferred residual is not written back": ("primitives.cc", r"\? in.storage : nullptr", "? nullptr : nullptr"),
+    "an add stays pending before a mean": ("primitives.cc", r"  finish_pending\(in\);", ""),
 }
 
 

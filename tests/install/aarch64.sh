@@ -19,4 +19,4 @@ git ls-files -z paddle_fused_vit tests pyproject.toml | xargs -0 cp --parents -t
 cmake --install "$folder/core" --prefix "$folder/tree/paddle_fused_vit/native"
 cd "$folder/tree"
 PYTHONPATH=. qemu-aarch64 "$folder/env/bin/python" -m pytest -q \
-  tests/core/test_encoder.py tests/core/test_descriptions.py tests/core/test_stages.py -k 'not (test_ffn or test_attention or random_shapes and not fp32)'
+  tests/core/test_encoder.py tests/core/test_program_text.py tests/core/test_layers.py -k 'not (test_ffn or test_attention or random_shapes and not fp32)'

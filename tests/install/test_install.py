@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from samples import CAT, FIXTURES, SMALL_SIZES, TIMM_TINY, code_blocks, small
 
-from paddle_fused_vit import zoo
-from paddle_fused_vit.random_weights import random_weights
+from paddle_fused_vit.model import families
+from paddle_fused_vit.model.random_weights import random_weights
 
 ROOT = Path(__file__).parents[2]
 UV = [sys.executable, "-m", "uv", "--quiet"]
@@ -126,7 +126,7 @@ def test_the_readmes_first_screen_as_typed_in_a_clone(source, tmp_path, version)
     clone, cache = shutil.copytree(source, tmp_path / "clone"), tmp_path / ".paddleclas/weights"
     cache.mkdir(parents=True)
     (cache / "ViT_base_patch16_224_pretrained.pdparams").write_bytes(
-        pickle.dumps(random_weights(zoo.spec_of("ViT_base_patch16_224")))
+        pickle.dumps(random_weights(families.spec_of("ViT_base_patch16_224")))
     )
     shutil.copy(CAT, clone / "photo.jpg")
     environment = Environment(tmp_path, version)

@@ -9,7 +9,7 @@ from helpers import CAE_OPTIONS, ZOO_FILES, assert_same, forced_arguments, image
 from paddleclas.ppcls import arch
 
 import paddle_fused_vit as pfv
-from paddle_fused_vit import zoo
+from paddle_fused_vit.model import families
 
 # Stock MAE-huge fails by default. The CAE options are those of its config.
 OPTIONS = {
@@ -21,7 +21,7 @@ OPTIONS = {
 def build(name):
     options = OPTIONS.get(name, {}) | (CAE_OPTIONS if name.startswith("cae") else {})
     stock = randomize(getattr(arch, name)(pretrained=False, **options))
-    if name != zoo.AESTHETIC:
+    if name != families.AESTHETIC:
         return stock, stock, options
     # Stock indexes CLIP's logits as tokens and fails. This is its forward on the class token.
     return (
@@ -33,17 +33,17 @@ def build(name):
 
 def test_the_zoo_has_all_that_paddleclas_exports():
     exported = {name for file in ZOO_FILES for name in zoo_module(file).MODEL_URLS if hasattr(arch, name)}
-    assert zoo.ZOO.keys() == exported | {zoo.AESTHETIC}
+    assert families.ZOO.keys() == exported | {families.AESTHETIC}
     for file in ZOO_FILES:
         for name in exported & zoo_module(file).MODEL_URLS.keys():
-            assert zoo.url_of(name) == zoo_module(file).MODEL_URLS[name]
+            assert families.url_of(name) == zoo_module(file).MODEL_URLS[name]
 
 
-@pytest.mark.parametrize("name", zoo.ZOO)
+@pytest.mark.parametrize("name", families.ZOO)
 def test_factory_fuse_load_and_export(name, tmp_path):
     with forced_arguments(depth=2):
         stock, forward, options = build(name)
-    x = images(2, zoo.spec_of(name).img_size)
+    x = images(2, families.spec_of(name).img_size)
     with paddle.no_grad():
         expected = forward(x)
 
@@ -64,7 +64,7 @@ def test_factory_fuse_load_and_export(name, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", zoo.ZOO)
+@pytest.mark.parametrize("name", families.ZOO)
 def test_depth_of_each_row(name, monkeypatch):
     class ReachedError(Exception):
         pass
@@ -74,5 +74,5 @@ def test_depth_of_each_row(name, monkeypatch):
 
     for file in ZOO_FILES:
         monkeypatch.setattr(zoo_module(file).VisionTransformer, "__init__", note)
-    with pytest.raises(ReachedError, match=f"^{zoo.spec_of(name).depth}$"):
+    with pytest.raises(ReachedError, match=f"^{families.spec_of(name).depth}$"):
         build(name)

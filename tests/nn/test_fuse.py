@@ -7,6 +7,7 @@ from helpers import SMALL, as_array, assert_same, images, randomize, small_cae, 
 from paddle import nn
 
 import paddle_fused_vit as pfv
+from paddle_fused_vit.notice import Notice
 
 
 def distilled(**options):
@@ -134,7 +135,7 @@ CHANGES = {
     "blocks.1.mlp.act: it is a ReLU": put("blocks.1.mlp.act", nn.ReLU()),
     "blocks.0.mlp.act: .*tanh": put("blocks.0.mlp.act", nn.GELU(approximate=True)),
     "blocks.1: its scale is 0.5": put("blocks.1.attn.scale", 0.5),
-    "blocks.0.norm2: its epsilon": put("blocks.0.norm2._epsilon", 0.1),
+    "blocks.0.norm2: its epsilon": put("blocks.0.norm2._epsilon", 1e-3),
     "blocks.1.attn: its forward is not": put("blocks.1.attn.forward", lambda x: x),
     "blocks.0.attn.qkv: it is a Sequential": put("blocks.0.attn.qkv", nn.Sequential(nn.Linear(48, 144))),
     "blocks.0.mlp.drop: its mode": put("blocks.0.mlp.drop", nn.Dropout(0.5, mode="downscale_in_infer")),
@@ -148,11 +149,16 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("message", CHANGES)
-def test_a_changed_part_is_refused_by_name(message):
+def test_a_changed_part_is_named_and_left_as_it_is(message):
     model = small_vit()
     CHANGES[message](model)
+    model.eval()
     with pytest.raises(ValueError, match=f"Can't reproduce {message}"):
-        pfv.fuse(model)
+        pfv.load(model)
+    with pytest.warns(Notice, match=f"Fused [12] of the 2 blocks .* Can't reproduce {message}"):
+        fused = pfv.fuse(model)
+    if "forward_features" not in message:  # which leaves a model that does not run
+        assert_same(fused(images()), model(images()))
 
 
 def test_an_edit_to_paddleclas_itself_is_refused(monkeypatch):
@@ -167,7 +173,7 @@ def test_an_edit_to_paddleclas_itself_is_refused(monkeypatch):
         pfv.fuse(nn.LayerDict({"vit": small_vit()}))
 
 
-def test_a_subclass_is_fused_unless_it_overrides_forward():
+def test_a_subclass_is_fused_whole_unless_it_overrides_forward():
     class Named(zoo_module("vision_transformer").VisionTransformer):
         pass
 
@@ -176,8 +182,9 @@ def test_a_subclass_is_fused_unless_it_overrides_forward():
             return nn.functional.softmax(super().forward(x))
 
     assert np.isfinite(as_array(pfv.fuse(Named(**SMALL))(images()))).all()
-    with pytest.raises(ValueError, match="its forward is not that of the stock VisionTransformer"):
-        pfv.fuse(Softened(**SMALL))
+    stock = randomize(Softened(**SMALL))
+    with pytest.warns(Notice, match="Fused 2 of the 2 .* its forward is not that of the stock VisionTransformer"):
+        assert_same(pfv.fuse(stock)(images()), stock(images()))
 
 
 def test_what_is_no_vit():

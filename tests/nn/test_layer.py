@@ -99,7 +99,9 @@ def test_other_inputs():
 def test_parts_of_the_encoder_refuse_what_would_have_no_effect():
     fused = pfv.fuse(small_vit())
     for attempt in (
-        lambda: fused.blocks[0](images()),
+        lambda: fused.blocks[0].attn(images()),
+        lambda: fused.norm.register_forward_pre_hook(print),
+        lambda: setattr(fused, "pos_drop", nn.ReLU()),
         lambda: fused.blocks[0].attn.register_forward_post_hook(print),
         lambda: setattr(fused.blocks[0].mlp, "act", nn.ReLU()),
         lambda: setattr(fused, "norm", nn.Identity()),
@@ -152,7 +154,7 @@ def test_a_long_batch_goes_in_parts_that_ctrl_c_can_come_between(monkeypatch, re
         return run_op(name, x, *arguments)
 
     fused._flops = 1e11
-    monkeypatch.setattr(pfv.nn.layer.core, "num_threads", lambda: 2)
+    monkeypatch.setattr(pfv.nn.custom_ops.core, "num_threads", lambda: 2)
     monkeypatch.setattr(paddle._C_ops, "_run_custom_op", counting)
     assert_same(fused(images(200)), expected, 0, 1e-6)
     assert sizes == [6] * 33 + [2]

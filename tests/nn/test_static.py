@@ -96,7 +96,7 @@ def test_errors_in_a_static_graph():
         small_foundation,
     ],
 )
-def test_saved_model_runs_in_a_fresh_process_on_another_tier(tmp_path, build):
+def test_saved_model_runs_in_a_fresh_process_on_another_instruction_set(tmp_path, build):
     stock = build()
     paddle.jit.save(pfv.fuse(stock), str(tmp_path / "model"), DYNAMIC_BATCH)
     np.save(tmp_path / "x.npy", images(5).numpy())
@@ -126,8 +126,8 @@ def test_paddleclas_export_sequence_saves_the_new_weights(tmp_path, precision, s
 def test_a_later_format_is_a_clear_error(tmp_path):
     paddle.jit.save(pfv.fuse(small_vit()), str(tmp_path / "model"), DYNAMIC_BATCH)
     program = tmp_path / "model.json"
-    program.write_text(program.read_text().replace("format=1", "format=7"))
-    with pytest.raises(ValueError, match="in format 7, but this paddle_fused_vit reads format 1. Upgrade"):
+    program.write_text(program.read_text().replace("format=2", "format=7"))
+    with pytest.raises(ValueError, match="in format 7, but .* reads format 2. Upgrade"):
         paddle.jit.load(str(tmp_path / "model"))(images())
 
 
@@ -137,6 +137,32 @@ def test_models_saved_in_format_1(precision, bound):
     stored = np.load(FIXTURES / "format1/expected.npz")
     result = paddle.jit.load(str(FIXTURES / "format1" / precision))(paddle.to_tensor(stored["images"]))
     assert_same(result, stored[precision], 0, bound)
+
+
+@pytest.mark.parametrize("name", ["distilled", "cae", "clip", "ops"])
+def test_every_option_of_format_1(name):
+    pfv.register()
+    stored, path = np.load(FIXTURES / "format1/options.npz"), FIXTURES / "format1" / name
+    x = paddle.to_tensor(stored["tokens" if name == "ops" else "images"])
+    predictor = paddle.inference.create_predictor(paddle.inference.Config(f"{path}.json", f"{path}.pdiparams"))
+    assert_same(paddle.jit.load(str(path))(x), stored[name])
+    assert_same(predictor.run([x])[0], stored[name])
+    if name != "ops":
+        assert_same(pfv.load(path, img_size=16)(x), stored[name])
+
+
+def test_two_quantised_models_in_one_graph(tmp_path):
+    class Pair(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = small_vit(1), small_vit(2)
+
+        def forward(self, x):
+            return self.left(x) - self.right(x)
+
+    pair = pfv.fuse(Pair(), "int8")
+    paddle.jit.save(copy.deepcopy(pair), str(tmp_path / "pair"), DYNAMIC_BATCH)
+    assert_same(paddle.jit.load(str(tmp_path / "pair"))(images()), pair(images()), atol=1e-5)
 
 
 def test_one_model_saved_in_two_quantised_precisions(tmp_path):

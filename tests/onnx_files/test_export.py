@@ -10,13 +10,15 @@ from helpers import SMALL, small_vit, zoo_module
 from samples import PHOTOS, VIT_BASE, noise, small
 
 import paddle_fused_vit as pfv
-from paddle_fused_vit import reference, sources, zoo
-from paddle_fused_vit.images import prepare
+from paddle_fused_vit import sources
+from paddle_fused_vit.model import families, reference
+from paddle_fused_vit.model.arrays import relative_error
+from paddle_fused_vit.model.quantized import rotation
+from paddle_fused_vit.model.random_weights import random_weights
+from paddle_fused_vit.model.spec import ViT
 from paddle_fused_vit.onnx import analysis, export, graph
 from paddle_fused_vit.onnx.options import OUTPUTS
-from paddle_fused_vit.quantized import rotation
-from paddle_fused_vit.random_weights import random_weights
-from paddle_fused_vit.spec import ViT
+from paddle_fused_vit.predict.images import prepare
 
 FAMILIES = {
     "plain": small(),
@@ -28,7 +30,7 @@ FAMILIES = {
     "beit": small("BEiTv2_vit_base_patch16_224"),
     "cae": small("cae_base_patch16_224", use_shared_rel_pos_bias=True, use_abs_pos_emb=False),
     "fc_norm head": small("MAE_vit_huge_patch14"),
-    "aesthetic": small(zoo.AESTHETIC),
+    "aesthetic": small(families.AESTHETIC),
 }
 
 
@@ -43,7 +45,7 @@ def test_on_both_runtimes_at_several_batches(tmp_path, family):
     compiled = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     for x in map(noise, (1, 3, 17)):
         for result in (run(path, x)[0], compiled(x)[0]):
-            np.testing.assert_allclose(result, reference.forward(*vit, x), rtol=5e-3, atol=1e-3)
+            np.testing.assert_allclose(result, reference.forward(*vit, x), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -63,7 +65,7 @@ def test_targets_and_precisions(tmp_path, family, target, precision, bound):
     path = pfv.export_onnx(
         vit, tmp_path / "a.onnx", precision=precision, target=target, batch_size=3 if target == "minimal" else None
     )
-    assert reference.relative_error(run(path, x)[0], reference.forward(*vit, x)) < bound
+    assert relative_error(run(path, x)[0], reference.forward(*vit, x)) < bound
     ops = analysis.histogram(onnx.load(path))
     assert target != "onnxruntime" or ops["MultiHeadAttention"] == 2
     assert ("MatMulInteger" in ops) == (precision == "int8")
@@ -75,7 +77,7 @@ def test_int8_on_openvino_with_as_many_tokens_as_channels(tmp_path, output):
     path = pfv.export_onnx(vit, tmp_path / "a.onnx", precision="int8", outputs=output)
     expected = (reference.forward if output == "logits" else reference.forward_tokens)(*vit, x)
     compiled = openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    assert reference.relative_error(compiled(x)[0], expected) < 0.08
+    assert relative_error(compiled(x)[0], expected) < 0.08
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
@@ -87,7 +89,7 @@ def test_one_channels_scale_does_not_matter(tmp_path, precision):
         weights["blocks.0.norm1.bias"][5] *= factor
         weights["blocks.0.attn.qkv.weight"][5] /= factor
         path = pfv.export_onnx(ViT(spec, weights), tmp_path / "a.onnx", precision=precision)
-        errors.append(reference.relative_error(run(path, x)[0], reference.forward(spec, weights, x)))
+        errors.append(relative_error(run(path, x)[0], reference.forward(spec, weights, x)))
     assert errors[1] <= 2 * errors[0]
 
 
@@ -115,6 +117,25 @@ def test_outputs(tmp_path):
     np.testing.assert_allclose(probabilities, reference.softmax(logits), atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("target", "precision", "bound"),
+    [("standard", "fp32", 1e-5), ("onnxruntime", "fp32", 1e-5), ("minimal", "fp32", 1e-5), ("standard", "int8", 0.05)],
+)
+def test_blocks_as_outputs(tmp_path, target, precision, bound):
+    vit, x, outputs = small(depth=3), noise(1), ["block2_norm", "block0", "logits", "tokens", "block1_norm"]
+    path = pfv.export_onnx(vit, tmp_path / "a.onnx", precision=precision, outputs=outputs, target=target)
+    model, tensor = pfv.load(vit), paddle.to_tensor(x)
+    (first,), (middle, last) = model.forward_intermediates(tensor, [0]), model.forward_intermediates(tensor, 2, True)
+    runs = [run(path, x)]
+    if target == "standard":
+        runs.append(openvino.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x).to_tuple())
+    for results in runs:
+        for result, expected in zip(results, (last, first, model(tensor), last, middle), strict=True):
+            assert relative_error(result, expected.numpy()) < bound
+    with pytest.raises(ValueError, match="blocks are 0 to 2, so it has no output block3"):
+        pfv.export_onnx(vit, tmp_path / "a.onnx", outputs=["block3"])
+
+
 def test_vit_base(tmp_path):
     vit = sources.read(VIT_BASE)
     x = np.stack([prepare(path, vit.spec.preprocessing) for path in PHOTOS])
@@ -128,7 +149,7 @@ def test_vit_base(tmp_path):
     expected = run(path, x)[0]
     for precision, bound in (("fp16", 2e-3), ("int8", 0.025)):
         logits = run(pfv.export_onnx(vit, tmp_path / "b.onnx", precision=precision), x)[0]
-        assert reference.relative_error(logits, expected) < bound
+        assert relative_error(logits, expected) < bound
         assert (logits.argmax(1) == expected.argmax(1)).all()
 
 
@@ -187,7 +208,7 @@ def check_external_data(tmp_path, vit):
     moved = shutil.move(tmp_path / "here", tmp_path / "there")
     assert sorted(file.name for file in moved.iterdir()) == ["模型.onnx", "模型.onnx.data"]
     np.testing.assert_allclose(
-        run(moved / "模型.onnx", noise(1))[0], reference.forward(*vit, noise(1)), rtol=5e-3, atol=1e-3
+        run(moved / "模型.onnx", noise(1))[0], reference.forward(*vit, noise(1)), rtol=0, atol=1e-4
     )
     return (moved / "模型.onnx.data").stat().st_size
 
@@ -199,7 +220,7 @@ def test_external_data(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_file_over_2_gb(tmp_path):
-    spec = zoo.spec_of("MAE_vit_huge_patch14", img_size=32, patch_size=16, depth=29)
+    spec = families.spec_of("MAE_vit_huge_patch14", img_size=32, patch_size=16, depth=29)
     assert check_external_data(tmp_path, ViT(spec, random_weights(spec))) > 2**31
 
 

@@ -9,8 +9,9 @@ from samples import small
 from test_export import FAMILIES
 
 import paddle_fused_vit as pfv
-from paddle_fused_vit.random_weights import random_weights
-from paddle_fused_vit.spec import Step, ViT
+from paddle_fused_vit.model.head import HeadLayer
+from paddle_fused_vit.model.random_weights import random_weights
+from paddle_fused_vit.model.spec import ViT
 
 # The least and most inputs, and the attributes that must be there: its defaults are not always ONNX's.
 FORMS = {
@@ -31,12 +32,12 @@ FORMS = {
 
 def with_every_step():
     spec = small().spec
-    steps = [Step("layer_norm", "neck.norm", 10, 10, bias=False), Step("batch_norm", "neck.bn", 10, 10)]
-    spec = replace(spec, neck=(*steps, Step("tanh", "neck.tanh"), Step("normalize", "neck.unit")))
+    layers = [HeadLayer("layer_norm", "neck.norm", 10, 10, bias=False), HeadLayer("batch_norm", "neck.bn", 10, 10)]
+    spec = replace(spec, neck=(*layers, HeadLayer("tanh", "neck.tanh"), HeadLayer("normalize", "neck.unit")))
     return ViT(spec, random_weights(spec))
 
 
-MODELS = FAMILIES | {"every step": with_every_step()}
+MODELS = FAMILIES | {"every layer": with_every_step()}
 
 
 @pytest.mark.parametrize("name", MODELS)

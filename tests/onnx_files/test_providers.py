@@ -15,13 +15,13 @@ from helpers import python
 from samples import FIXTURES, PHOTOS, damaged, noise, small
 
 import paddle_fused_vit as pfv
-from paddle_fused_vit import reference
+from paddle_fused_vit.model import reference
+from paddle_fused_vit.model.processing import Processing
 from paddle_fused_vit.notice import Notice
 from paddle_fused_vit.onnx import analysis, providers
 from paddle_fused_vit.onnx.metadata import KEY, Metadata
 from paddle_fused_vit.onnx.providers import ProviderError
 from paddle_fused_vit.onnx.session import Session
-from paddle_fused_vit.processing import Processing
 
 CPU, CUDA, DML = "CPUExecutionProvider", "CUDAExecutionProvider", "DmlExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"

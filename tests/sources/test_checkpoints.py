@@ -10,12 +10,13 @@ import pytest
 from helpers import python
 from samples import SMALL_SIZES, damaged, noise, small
 
-from paddle_fused_vit import sources, zoo
+from paddle_fused_vit import sources
+from paddle_fused_vit.model import families
+from paddle_fused_vit.model.random_weights import random_weights
+from paddle_fused_vit.model.spec import ViT
 from paddle_fused_vit.notice import Notice
-from paddle_fused_vit.overrides import NO_OVERRIDES
-from paddle_fused_vit.random_weights import random_weights
+from paddle_fused_vit.sources.overrides import NO_OVERRIDES
 from paddle_fused_vit.sources.paddleclas import checkpoint, pdparams
-from paddle_fused_vit.spec import ViT
 
 TINY = "DeiT_tiny_patch16_224"
 ARCH = {"name": TINY, **SMALL_SIZES}
@@ -116,9 +117,11 @@ def detect(monkeypatch, tmp_path):
     return detect
 
 
-@pytest.mark.parametrize("name", [name for name in zoo.ZOO if name not in (zoo.AESTHETIC, "EVA_vit_giant_patch14")])
+@pytest.mark.parametrize(
+    "name", [name for name in families.ZOO if name not in (families.AESTHETIC, "EVA_vit_giant_patch14")]
+)
 def test_the_name_comes_from_the_path_and_the_class_count_from_the_weights(detect, name):
-    spec = zoo.spec_of(name, class_num=37)
+    spec = families.spec_of(name, class_num=37)
     for file in (f"output/{name}/latest.pdparams", f"{name}_pretrained.pdparams"):
         assert detect(spec, file) == spec
     with pytest.raises(ValueError, match=rf"does not say which model it is.* Its shapes fit .*\b{name}\b"):
@@ -127,11 +130,11 @@ def test_the_name_comes_from_the_path_and_the_class_count_from_the_weights(detec
 
 def test_what_shapes_cannot_tell(detect):
     with pytest.raises(ValueError, match="shapes fit ViT_base_patch16_224, DeiT_base_patch16_224"):
-        detect(zoo.spec_of("ViT_base_patch16_224"), "ViT_base_patch16_224_to_DeiT_base_patch16_224.pdparams")
+        detect(families.spec_of("ViT_base_patch16_224"), "ViT_base_patch16_224_to_DeiT_base_patch16_224.pdparams")
     with pytest.raises(ValueError, match=f"nearest to {TINY}: pos_embed has shape"):
-        detect(zoo.spec_of(TINY, img_size=320), "a.pdparams")
+        detect(families.spec_of(TINY, img_size=320), "a.pdparams")
     name = "CLIP_vit_large_patch14_224"
-    headless = detect(zoo.spec_of(name), f"{name}.pdparams", without=("head", "proj"))
+    headless = detect(families.spec_of(name), f"{name}.pdparams", without=("head", "proj"))
     assert (headless.head, headless.proj_dim, headless.classifies) == ((), 0, False)
 
 
@@ -190,7 +193,7 @@ def test_names_that_lead_nowhere(tmp_path, monkeypatch):
 def test_damage_gives_a_clear_error_or_a_model(tmp_path, fuzz_rounds):
     arch = ARCH | {"embed_dim": 3, "depth": 1, "patch_size": 16, "in_chans": 1}
     path, chance, refused = tmp_path / "a.pdparams", random.Random(0), 0
-    whole = save(path, random_weights(zoo.spec_of(**arch, class_num=2))).read_bytes()
+    whole = save(path, random_weights(families.spec_of(**arch, class_num=2))).read_bytes()
     for _ in range(fuzz_rounds):
         path.write_bytes(damaged(whole, chance))
         try:

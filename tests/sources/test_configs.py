@@ -13,9 +13,10 @@ from paddleclas_runs import SMALL_DEIT, classification, transforms, write
 from samples import CAT, PHOTOS, SMALL_SIZES, damaged, small
 
 import paddle_fused_vit as pfv
-from paddle_fused_vit import sources, zoo
-from paddle_fused_vit.images import prepare
+from paddle_fused_vit import sources
+from paddle_fused_vit.model import families
 from paddle_fused_vit.notice import Notice
+from paddle_fused_vit.predict.images import prepare
 
 NAMES = tuple("abcdefghij")
 
@@ -214,7 +215,7 @@ def test_a_config_for_another_model_or_program_is_not_used(tmp_path, weights):
         ("inference.yml", {"Global": {"model_name": "ResNet50"}, "PreProcess": {"transform_ops": transforms()}}),
     ):
         write(content, tmp_path / file)
-        assert sources.read(weights, named).spec.preprocessing == zoo.preprocessing_of(named["name"], (32, 32))
+        assert sources.read(weights, named).spec.preprocessing == families.preprocessing_of(named["name"], (32, 32))
 
 
 def test_a_layer_needs_only_the_network(tmp_path, weights):

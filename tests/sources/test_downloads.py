@@ -17,10 +17,11 @@ from helpers import python
 from samples import SMALL_SIZES, TIMM_TINY, noise, small
 
 import paddle_fused_vit as pfv
-from paddle_fused_vit import reference, sources, zoo
-from paddle_fused_vit.random_weights import random_weights
+from paddle_fused_vit import sources
+from paddle_fused_vit.model import families, reference
+from paddle_fused_vit.model.random_weights import random_weights
+from paddle_fused_vit.model.spec import ViT
 from paddle_fused_vit.sources.hub import download
-from paddle_fused_vit.spec import ViT
 
 TINY = "DeiT_tiny_patch16_224"
 
@@ -47,7 +48,7 @@ def serve(tmp_path, monkeypatch):
 
 
 def test_published_weights_come_through_paddleclas_cache(tmp_path, monkeypatch, serve):
-    spec, file = zoo.spec_of(TINY), zoo.url_of(TINY).rpartition("/")[2]
+    spec, file = families.spec_of(TINY), families.url_of(TINY).rpartition("/")[2]
     vit, requests = ViT(spec, random_weights(spec)), []
     whole = save(tmp_path / "served" / file, vit.weights).read_bytes()
 
@@ -57,7 +58,7 @@ def test_published_weights_come_through_paddleclas_cache(tmp_path, monkeypatch, 
             output.write(whole[:1000] if len(requests) == 1 else whole)
 
     with serve(Handler) as address:
-        monkeypatch.setattr(zoo, "url_of", lambda *_: f"{address}/{file}")
+        monkeypatch.setattr(families, "url_of", lambda *_: f"{address}/{file}")
         with pytest.raises(OSError, match=f"Can't download .* save it as {tmp_path}/.paddleclas/weights/{file}"):
             pfv.load(TINY)
         assert not os.listdir(tmp_path / ".paddleclas/weights")

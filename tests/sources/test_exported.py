@@ -15,7 +15,8 @@ from paddleclas_runs import SMALL_DEIT, build, classification, export, infer, sa
 from samples import CAT, FIXTURES, damaged
 
 import paddle_fused_vit as pfv
-from paddle_fused_vit import reference, sources
+from paddle_fused_vit import sources
+from paddle_fused_vit.model.processing import to_scores
 from paddle_fused_vit.notice import Notice
 
 
@@ -89,7 +90,7 @@ def test_graphs_from_paddle_2(name, activation):
     model = pfv.load(FIXTURES / f"paddle2/{name}.pdmodel")
     assert (model.spec.postprocessing or pfv.Postprocessing()).activation == activation
     expected = np.load(FIXTURES / "paddle2/expected.npz")[name]
-    assert_same(reference.scores(model(images()).numpy(), activation), expected, 1e-4, 1e-5)
+    assert_same(to_scores(model(images()).numpy(), activation), expected, 1e-4, 1e-5)
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("auto", 1e-3), ("int8", 0.05), ("weight_only_int4", 0.02)])

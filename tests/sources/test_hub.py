@@ -11,13 +11,13 @@ import pytest
 from hub_libraries import TIMM_CASES, TRANSFORMERS_CASES, WRAPPED, pictures
 from paddleclas_runs import classification, write
 from safetensors.numpy import load_file, save_file
-from samples import CAT, DINO, PHOTOS, TIMM_TINY, VIT_BASE, noise
+from samples import CAT, DINO, TIMM_TINY, VIT_BASE, noise
 
 import paddle_fused_vit as pfv
-from paddle_fused_vit import reference, sources
+from paddle_fused_vit import sources
 from paddle_fused_vit.bench.case import Case
-from paddle_fused_vit.images import prepare
 from paddle_fused_vit.notice import Notice
+from paddle_fused_vit.predict.images import prepare
 from paddle_fused_vit.sources.hub import download
 
 
@@ -137,33 +137,6 @@ def test_a_processor_that_is_unknown_or_missing(folder):
         assert predictor.scoring == pfv.Postprocessing("sigmoid")
     config = str(write(classification(), folder / "mine.yaml"))
     assert Case(config, str(folder), images="pictures").vit().spec.preprocessing.resize == 40
-
-
-def test_bounds_of_each_precision_on_real_weights(monkeypatch):
-    """Against stock PaddleClas."""
-    from paddle_fused_vit.native import core, runner
-
-    vit = sources.read(VIT_BASE)
-    images = np.stack([prepare(path, vit.spec.preprocessing) for path in PHOTOS[:2]])
-    with paddle.no_grad():
-        expected = Case().stock(vit)(paddle.to_tensor(images)).numpy()
-    relative = {"bf16": 0.007, "int8": 0.025, "weight_only_int8": 0.025, "weight_only_int4": 0.13}
-    describe = runner.describe_encoder
-    for precision in ("fp32", "bf16x3", "fp16", *relative):
-        for _, kernel in core.choices(precision)[: None if precision in ("fp32", "bf16", "int8") else 1]:
-            monkeypatch.setattr(
-                runner, "describe_encoder", lambda *given, kernel=kernel: f"{describe(*given)} kernel={kernel}"
-            )
-            logits = reference.run_head(*vit, runner.Encoder(vit, precision)(images, vit.spec.readout))
-            assert (logits.argmax(1) == expected.argmax(1)).all() or precision == "weight_only_int4"
-            if precision == "bf16" and ("int16" in kernel or "vnni" in kernel):  # fixed point does better
-                assert reference.relative_error(logits, expected) <= 0.002, kernel
-            elif precision in relative:
-                assert reference.relative_error(logits, expected) <= relative[precision], (precision, kernel)
-            elif precision == "fp16":
-                assert np.mean(~np.isclose(logits, expected, rtol=5e-3, atol=1e-3)) <= 0.01
-            else:
-                assert np.abs(logits - expected).max() <= {"fp32": 1e-4, "bf16x3": 5e-4}[precision], kernel
 
 
 def copy_of(name, folder, **changes):

@@ -11,7 +11,8 @@ from paddleclas_runs import SMALL_DEIT, build, classification, retrieval, save
 from samples import CAT
 
 import paddle_fused_vit as pfv
-from paddle_fused_vit import sources, zoo
+from paddle_fused_vit import sources
+from paddle_fused_vit.model import families
 
 TINY = "DeiT_tiny_patch16_224"
 
@@ -46,7 +47,7 @@ def test_a_backbone_says_nothing_of_its_neck_or_pictures(tmp_path):
     assert_same(pfv.load(path, config, prefix="backbone")(images()), stock["backbone"])
     assert sources.read(path, config["Arch"]).spec.preprocessing is None
     alone = pfv.load(path, SMALL_DEIT, prefix="backbone")
-    assert alone.spec.preprocessing == zoo.preprocessing_of(TINY, (32, 32))
+    assert alone.spec.preprocessing == families.preprocessing_of(TINY, (32, 32))
 
 
 def test_a_rec_models_fc_head_is_run(tmp_path):
@@ -123,7 +124,7 @@ def test_a_live_layer_gives_no_preprocessing(tmp_path):
     for model in (stock, pfv.fuse(stock), pfv.Fused_DeiT_tiny_patch16_224(pretrained=str(path))):
         with pytest.raises(ValueError, match="Nothing states how this model's pictures are prepared"):
             pfv.Predictor(model)
-        assert pfv.Predictor(model, TINY).preprocessing == zoo.preprocessing_of(TINY, (224, 224))
+        assert pfv.Predictor(model, TINY).preprocessing == families.preprocessing_of(TINY, (224, 224))
     with pytest.raises(ValueError, match="Nothing states how"):
         pfv.Predictor(pfv.export_onnx(small_vit(), tmp_path / "a.onnx"))
 

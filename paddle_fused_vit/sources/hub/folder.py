@@ -9,10 +9,11 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ...files import unchanged
-from ...overrides import Overrides
-from ...resample import resized
-from ...spec import Array, ViT
+from ...model.arrays import Array
+from ...model.positions import resized
+from ...model.spec import ViT
 from ...text import read_text
+from ..overrides import Overrides
 from ..tensors import misfits, refuse_unused, summary, take
 from . import processors, timm_models, transformers_models
 

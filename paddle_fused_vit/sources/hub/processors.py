@@ -5,12 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from ... import zoo
-from ...processing import Preprocessing, pair, per_channel
+from ...model import families
+from ...model.processing import Preprocessing, pair, per_channel
 from ..options import option
 
 _BILINEAR, _BICUBIC = 2, 3
-_COMMON = {"image_mean": zoo.HALF["mean"], "image_std": zoo.HALF["std"], "resample": _BICUBIC, "crop_size": None}
+_COMMON = {
+    "image_mean": families.HALF["mean"],
+    "image_std": families.HALF["std"],
+    "resample": _BICUBIC,
+    "crop_size": None,
+}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "ViT": {"size": 224, "resample": _BILINEAR},
     "DeiT": {"size": 256, "do_center_crop": True, "crop_size": 224},

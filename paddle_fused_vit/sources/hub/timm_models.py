@@ -4,11 +4,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ... import zoo
-from ...labels import if_they_fit, to_names
-from ...processing import Preprocessing, pair, per_channel
-from ...spec import ViT, ViTSpec, Weights
+from ...model import families
+from ...model.arrays import Weights
+from ...model.processing import Preprocessing, pair, per_channel
+from ...model.spec import ViT, ViTSpec
 from ..imagenet import with_imagenet_labels
+from ..labels import if_they_fit, to_names
 from ..options import option
 from . import transformers_models
 
@@ -50,7 +51,7 @@ def preprocessing(config: dict[str, Any], channels: int, size: tuple[int, int]) 
     settings = _settings(config)
     squashes = option(settings, "crop_mode", "center", "squash") == "squash"
     height, width = (int(side / (settings.get("crop_pct") or 0.875)) for side in size)
-    mean, std = (per_channel(settings.get(key, zoo.IMAGENET[key]), channels) for key in ("mean", "std"))
+    mean, std = (per_channel(settings.get(key, families.IMAGENET[key]), channels) for key in ("mean", "std"))
     return Preprocessing(
         (height, width) if squashes or height != width else height,
         size,
@@ -83,7 +84,7 @@ def convert(config: dict[str, Any], tensors: Weights) -> ViT:
     arguments |= {key: given[key] for key in _SHARED if key in given}
     arguments["patch_size"] = pair(arguments["patch_size"])[0]  # one that is not square shows in the weights' shape
     classes = given.get("num_classes", settings.get("num_classes", 1000))
-    spec = zoo.vit_spec(**arguments, class_num=classes, epsilon=1e-6)
+    spec = families.vit_spec(**arguments, class_num=classes, epsilon=1e-6)
     names = settings.get("label_names") or settings.get("labels")
     labels = if_they_fit(to_names(names, "label_names"), classes, "label_names") if names and classes else ()
     spec = replace(spec, antialias_positions=True, layer_scale=bool(given.get("init_values")), labels=labels)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ... import zoo
-from ...labels import if_they_fit, to_names
+from ...model import families
+from ...model.arrays import Array, Weights
+from ...model.processing import Postprocessing, pair
+from ...model.spec import ViT
 from ...notice import notify
-from ...processing import Postprocessing, pair
-from ...spec import Array, ViT, Weights
+from ..labels import if_they_fit, to_names
 from ..options import option
 
 # Where there are two forms, the second is that of transformers 5.
@@ -86,7 +87,7 @@ def convert(config: dict[str, Any], tensors: Weights) -> ViT:
     classes = tensors["head.weight"].shape[-1] if "head.weight" in tensors else 0
     if classes:
         _check_classifier(config)
-    spec = zoo.vit_spec(
+    spec = families.vit_spec(
         img_size=config.get("image_size", 224),
         patch_size=pair(config["patch_size"])[0],  # one that is not square shows in the weights' shape
         in_chans=config.get("num_channels", 3),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...spec import Step
+from ...model.head import HeadLayer
 
 # They say how training starts or runs, and change no answer.
 _NOT_ARGUMENTS = ("name", "pretrained", "use_ssld", "use_sync_bn", "use_ml_decoder")
@@ -71,15 +71,15 @@ def choose(section: Any, prefix: str | None, member: str | None = None) -> Archi
     return Architecture(section)
 
 
-def gear_steps(section: Any, name: str, inputs: int, has_bias: bool) -> tuple[Step, ...]:
+def gear_layers(section: Any, name: str, inputs: int, has_bias: bool) -> tuple[HeadLayer, ...]:
     """What a RecModel's Neck or Head computes. Its weights are under `name`."""
     match checked(section, "A Neck or Head")["name"]:
         case "FC":
-            return (Step("linear", f"{name}.fc", inputs, section.get("class_num", 0), has_bias),)
+            return (HeadLayer("linear", f"{name}.fc", inputs, section.get("class_num", 0), has_bias),)
         case "BNNeck":
-            return (Step("flatten", f"{name}.flatten"), Step("batch_norm", f"{name}.feat_bn", outputs=inputs))
+            return (HeadLayer("flatten", f"{name}.flatten"), HeadLayer("batch_norm", f"{name}.feat_bn", outputs=inputs))
         case "Tanh":
-            return (Step("tanh", name),)
+            return (HeadLayer("tanh", name),)
     raise ValueError(f"Only Paddle can run a {section['name']}. Build the model and fuse it.")
 
 

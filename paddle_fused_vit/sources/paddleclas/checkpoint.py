@@ -6,14 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ... import zoo
+from ...model import families
+from ...model.arrays import Array, Weights
+from ...model.head import HeadLayer
+from ...model.spec import ViT, ViTSpec
 from ...notice import notify
-from ...overrides import Overrides
-from ...spec import Array, Step, ViT, ViTSpec, Weights
 from ..outputs import as_classifier, as_features
+from ..overrides import Overrides
 from ..tensors import misfits, refuse_unused, summary, take
 from . import pdparams
-from .architecture import MARGIN_HEADS, Architecture, check_head_reads_neck, checked, gear_steps
+from .architecture import MARGIN_HEADS, Architecture, check_head_reads_neck, checked, gear_layers
 from .config import Config, names_in_path
 
 _LANDMARK = "patch_embed.proj.weight"
@@ -96,8 +98,8 @@ def _spec_for(name: str, given: dict[str, Any], tensors: Weights) -> ViTSpec:
 
     The image size is not among them: a position table does not say how its rows form a grid.
     """
-    make_spec = zoo.ZOO[name].family.make_spec
-    foundation = make_spec in (zoo.foundation_spec, zoo.aesthetic_spec)
+    make_spec = families.ZOO[name].family.make_spec
+    foundation = make_spec in (families.foundation_spec, families.aesthetic_spec)
     head = "head.fc_head" if foundation else "head"
     classes = _width(tensors, f"{head}.weight") or _width(tensors, f"{head}.bias")
     found: dict[str, Any] = {"class_num": classes}
@@ -107,7 +109,7 @@ def _spec_for(name: str, given: dict[str, Any], tensors: Weights) -> ViTSpec:
         found["conv_bias"] = "patch_embed.proj.bias" in tensors
         if "proj" in tensors or not given.get("return_embed"):  # with it, a missing `proj` must be an error
             found["output_dim"] = _width(tensors, "proj")
-    if make_spec is zoo.cae_spec:
+    if make_spec is families.cae_spec:
         found |= {
             "init_values": float("blocks.0.gamma_1" in tensors),
             "use_abs_pos_emb": "pos_embed" in tensors,
@@ -116,7 +118,7 @@ def _spec_for(name: str, given: dict[str, Any], tensors: Weights) -> ViTSpec:
             "use_shared_rel_pos_bias": "rel_pos_bias.relative_position_bias_table" in tensors,
             "use_mean_pooling": "fc_norm.weight" in tensors,
         }
-    spec = zoo.spec_of(name, **found | given)
+    spec = families.spec_of(name, **found | given)
     if foundation and not spec.class_num and "class_num" not in given:  # saved without a head: features
         spec = replace(spec, head=(), head_readout=spec.head_readout if spec.project else None)
     return spec
@@ -124,8 +126,8 @@ def _spec_for(name: str, given: dict[str, Any], tensors: Weights) -> ViTSpec:
 
 def _name_from_path(path: Path, tensors: Weights) -> str:
     """Shapes can't tell heads, epsilon or preprocessing, so they only narrow down the names in the path."""
-    problems = {name: misfits(_spec_for(name, {}, tensors), tensors) for name in zoo.ZOO}
-    fitting = [name for name in zoo.ZOO if not problems[name]]
+    problems = {name: misfits(_spec_for(name, {}, tensors), tensors) for name in families.ZOO}
+    fitting = [name for name in families.ZOO if not problems[name]]
     named = names_in_path("/".join(path.absolute().parts[-3:]))
     if len(chosen := [name for name in named if name in fitting] or named) == 1:
         return chosen[0]
@@ -157,12 +159,12 @@ def _with_gears(spec: ViTSpec, section: Any, gears: dict[str, Array], config: Co
         for key in MARGIN_HEADS.get(head_name, ("fc.weight", "fc.bias") if head_name == "FC" else ()):
             gears.pop(f"classifier.{key}", None)
     width = spec.proj_dim if spec.project else spec.class_num or spec.embed_dim
-    steps: tuple[Step, ...] = ()
+    layers: tuple[HeadLayer, ...] = ()
     for name, gear in (("neck", neck), ("classifier", classifies and head)):
         if gear:
-            steps += gear_steps(gear, name, width, f"{name}.fc.bias" in gears)
-            width = steps[-1].outputs or width
-    return replace(spec, neck=spec.neck + steps), classifies
+            layers += gear_layers(gear, name, width, f"{name}.fc.bias" in gears)
+            width = layers[-1].outputs or width
+    return replace(spec, neck=spec.neck + layers), classifies
 
 
 def _take_followers(beside: dict[str, Array], at: str, names: dict[str, str]) -> dict[str, Array]:
@@ -210,16 +212,16 @@ def read(path: Path, config: Config | None, prefix: str | None, overrides: Overr
         section = {"name": _name_from_path(path, tensors)}
         config, stated = replace(config, section=section) if config else Config(section), Architecture(section)
 
-    name, given = zoo.find(stated.name), stated.arguments
-    if zoo.ZOO[name].family.make_spec is zoo.foundation_spec:
+    name, given = families.find(stated.name), stated.arguments
+    if families.ZOO[name].family.make_spec is families.foundation_spec:
         _check_foundation_release(path, tensors, given, whole_config="Arch" in config.document)
     try:
         spec, classifies = _spec_for(name, given, tensors), False
     except (ValueError, TypeError) as error:
         raise type(error)(f"The arguments of {name} in {config.origin} are wrong. {error}") from error
-    if name == zoo.AESTHETIC or given.get("return_embed") or given.get("class_num") == 0:  # the head is not wanted
+    if name == families.AESTHETIC or given.get("return_embed") or given.get("class_num") == 0:  # the head is not wanted
         tensors = {key: array for key, array in tensors.items() if not _STOCK_HEAD.fullmatch(key)}
-    if name == zoo.AESTHETIC:
+    if name == families.AESTHETIC:
         tensors |= _take_followers(beside, at, {"fc_head.": "fc_head.", "mlp.": "mlp."})
     if rec_model:
         gears = _take_followers(beside, at, {"neck.": "neck.", "head.": "classifier."})

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ... import zoo
 from ...files import user_path
-from ...overrides import Overrides
-from ...processing import Postprocessing, Preprocessing, Processing
-from ...spec import ViT
+from ...model import families
+from ...model.processing import Postprocessing, Preprocessing, Processing
+from ...model.spec import ViT
 from ..outputs import as_classifier, as_features
+from ..overrides import Overrides
 from . import architecture, config_files
 from .architecture import Architecture
 from .config_files import at, origin_of
@@ -28,7 +28,7 @@ Arch: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 def names_in_path(text: str) -> list[str]:
-    return [name for name in zoo.ZOO if re.search(rf"(?<![A-Za-z]){name}(?!\d)", text)]
+    return [name for name in families.ZOO if re.search(rf"(?<![A-Za-z]){name}(?!\d)", text)]
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Config:
 
     @classmethod
     def of_name(cls, name: str) -> "Config":
-        return cls({"name": zoo.find(name)})
+        return cls({"name": families.find(name)})
 
     @classmethod
     def from_arch(cls, arch: Arch) -> "Config | None":
@@ -55,7 +55,7 @@ class Config:
         document = config_files.load(path)
         if config := cls._of_document(document, path):
             return config
-        if (name := at(document, "Global", "model")) in tuple(zoo.ZOO):  # what PaddleX's main.py takes
+        if (name := at(document, "Global", "model")) in tuple(families.ZOO):  # what PaddleX's main.py takes
             return cls.of_name(name)
         raise ValueError(
             f"{path} has no Arch or PreProcess section. Pass the config that PaddleClas trained with, "
@@ -72,7 +72,7 @@ class Config:
         if not at(document, "PreProcess"):
             return None
         name = at(document, "Global", "model_name")
-        return cls({"name": name} if name in tuple(zoo.ZOO) else None, document, path)
+        return cls({"name": name} if name in tuple(families.ZOO) else None, document, path)
 
     @classmethod
     def _found(cls, paths: Iterable[Path]) -> Iterator["Config"]:
@@ -83,7 +83,7 @@ class Config:
     def _is_for(self, named: set[str]) -> bool:
         """Whether it may be for a ViT with these names. An inference.yml need not name its model."""
         own = architecture.names_in(self.section or {"name": at(self.document, "Global", "model_name")})
-        return not own or (named <= own and bool(own & zoo.ZOO.keys()))
+        return not own or (named <= own and bool(own & families.ZOO.keys()))
 
     @classmethod
     def for_checkpoint(cls, path: Path, given: "Config | None") -> "Config | None":
@@ -182,7 +182,7 @@ class Config:
         if self.document:
             return self.preprocessing(overrides)
         chosen = self.architecture(prefix)
-        return None if chosen.rec_model else zoo.preprocessing_of(chosen.name, size)
+        return None if chosen.rec_model else families.preprocessing_of(chosen.name, size)
 
     def describe(self, vit: ViT, overrides: Overrides, prefix: str | None = None) -> ViT:
         """The model with this config's preprocessing, postprocessing and labels."""

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from ...processing import pair
-from ...spec import PATCH_MEAN, Readout, Step, ViTSpec
+from ...model.head import PATCH_MEAN, HeadLayer, Readout
+from ...model.processing import pair
+from ...model.spec import ViTSpec
 from ..tensors import misfits
-from .parts import expect, has_hooks, kind, refuse, steps_of
+from .parts import expect, has_hooks, head_layers_of, kind, refuse
 
 _ROOTS = ("VisionTransformer", "DistilledVisionTransformer")
 
@@ -93,17 +94,21 @@ def _encoder_spec(vit: Any, at: str) -> ViTSpec:
     )
 
 
-def _simple(layer: Any, name: str) -> tuple[Step, ...]:
+def _simple(layer: Any, name: str) -> tuple[HeadLayer, ...]:
     """Anything but one known layer stays as it is, so that it also trains as it did."""
-    return steps_of(layer, name) if kind(layer) in ("Linear", "LayerNorm", "Identity") else (Step("custom", name),)
+    return (
+        head_layers_of(layer, name)
+        if kind(layer) in ("Linear", "LayerNorm", "Identity")
+        else (HeadLayer("custom", name),)
+    )
 
 
-def _foundation_head(head: Any, pools: bool) -> tuple[Step, ...]:
+def _foundation_head(head: Any, pools: bool) -> tuple[HeadLayer, ...]:
     known = kind(head) == "Head" and not has_hooks(head) and head.fc_norm is None
     if known and kind(head.fc_head) != "Identity":
         return _simple(head.fc_head, "head.fc_head")
     if known and pools and not (head.return_all_tokens or head.return_patch_tokens):
-        return (Step("mean" if head.return_tokens_mean else "first", "head.pool"),)
+        return (HeadLayer("mean" if head.return_tokens_mean else "first", "head.pool"),)
     return _simple(head, "head")
 
 
@@ -114,10 +119,11 @@ def _foundation_spec(vit: Any, spec: ViTSpec) -> ViTSpec:
     pools = getattr(vit, "hugging_face_framework", False) or not vit.return_embed
     head = _foundation_head(vit.head, pools)
     if getattr(vit, "feature_frame", False):
-        head = (Step("flatten", "flatten"), Step("custom", "feature"), *head)
+        head = (HeadLayer("flatten", "flatten"), HeadLayer("custom", "feature"), *head)
     proj = getattr(vit, "proj", None)
     spec = replace(
         spec,
+        foundation=True,
         any_size="pad" if not (spec.relative_bias or spec.shared_relative_bias) else None,
         readout=Readout(first, int(pools)),
         head=head,
@@ -127,7 +133,7 @@ def _foundation_spec(vit: Any, spec: ViTSpec) -> ViTSpec:
     if not getattr(vit, "return_mean_embed", False):
         return spec
     if head or pools:
-        return replace(spec, neck=(Step("mean", "mean"),))
+        return replace(spec, neck=(HeadLayer("mean", "mean"),))
     return replace(spec, head_readout=Readout(first, 0, mean=True))
 
 
@@ -140,7 +146,7 @@ def read_spec(vit: Any, at: str) -> ViTSpec:
     if hasattr(vit, "return_embed"):
         spec = _foundation_spec(vit, spec)
     elif getattr(vit, "fc_norm", None) is not None:
-        pool = steps_of(_part(vit, at, "fc_norm", "LayerNorm"), "fc_norm")
+        pool = head_layers_of(_part(vit, at, "fc_norm", "LayerNorm"), "fc_norm")
         spec = replace(spec, readout=PATCH_MEAN, pool=pool, head=_simple(vit.head, "head"))
     else:
         spec = replace(spec, readout=Readout(0, 2 if spec.distilled else 1), head=_simple(vit.head, "head"))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from ...spec import Step
+from ...model.head import HeadLayer
 
 _STOCK_FILES = ("vision_transformer", "distilled_vision_transformer", "foundation_vit", "cae")
 _GEAR_FILES = ("fc", "bnneck", "foundation_vit_variant")
@@ -27,6 +27,10 @@ def has_hooks(layer: Any) -> bool:
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
 
 
+def is_traced(layer: Any) -> bool:
+    return type(vars(layer).get("forward")).__name__.endswith("StaticFunction")
+
+
 def expect(layer: Any, name: str, *kinds: str) -> str:
     if layer is None:
         refuse(name, "it is missing")
@@ -34,7 +38,7 @@ def expect(layer: Any, name: str, *kinds: str) -> str:
         refuse(name, "it has a forward hook, which would never run")
     found = kind(layer)
     if found not in kinds:
-        if type(vars(layer).get("forward")).__name__.endswith("StaticFunction"):
+        if is_traced(layer):
             refuse(name, "it has been through to_static. Fuse it first, and trace the result")
         if found is None and any(base.__name__ in kinds for base in type(layer).__mro__):
             refuse(name, f"its forward is not that of the stock {kinds[0]}")
@@ -42,13 +46,13 @@ def expect(layer: Any, name: str, *kinds: str) -> str:
     return found
 
 
-def steps_of(layer: Any, name: str) -> tuple[Step, ...]:
-    """What a head or neck computes in eval mode. Each part that we don't know is a custom step."""
+def head_layers_of(layer: Any, name: str) -> tuple[HeadLayer, ...]:
+    """What a head or neck computes in eval mode. Each part that we don't know is a custom one."""
     if has_hooks(layer):
-        return (Step("custom", name),)
-    if isinstance(getattr(layer, "step", None), Step):
-        inputs, outputs = layer.weight.shape if layer.step.op == "linear" else (0, layer.step.outputs)
-        return (replace(layer.step, name=name, inputs=inputs, outputs=outputs, bias=layer.bias is not None),)
+        return (HeadLayer("custom", name),)
+    if isinstance(getattr(layer, "head_layer", None), HeadLayer):
+        inputs, outputs = layer.weight.shape if layer.head_layer.op == "linear" else (0, layer.head_layer.outputs)
+        return (replace(layer.head_layer, name=name, inputs=inputs, outputs=outputs, bias=layer.bias is not None),)
     match kind(layer):
         case "Identity":
             return ()
@@ -56,19 +60,23 @@ def steps_of(layer: Any, name: str) -> tuple[Step, ...]:
             return ()
         case "Linear":
             inputs, outputs = layer.weight.shape
-            return (Step("linear", name, inputs, outputs, layer.bias is not None),)
+            return (HeadLayer("linear", name, inputs, outputs, layer.bias is not None),)
         case "LayerNorm" if layer.weight is not None:
-            return (Step("layer_norm", name, 0, layer.weight.shape[0], layer.bias is not None, layer._epsilon),)
+            return (HeadLayer("layer_norm", name, 0, layer.weight.shape[0], layer.bias is not None, layer._epsilon),)
         case "_BatchNormBase" if layer.weight is not None and layer.bias is not None:
-            return (Step("batch_norm", name, outputs=layer.weight.shape[0], epsilon=layer._epsilon),)
+            return (HeadLayer("batch_norm", name, outputs=layer.weight.shape[0], epsilon=layer._epsilon),)
         case "Tanh":
-            return (Step("tanh", name),)
+            return (HeadLayer("tanh", name),)
         case "FC":
-            return steps_of(layer.fc, f"{name}.fc")
+            return head_layers_of(layer.fc, f"{name}.fc")
         case "BNNeck":
-            return (Step("flatten", f"{name}.flatten"), *steps_of(layer.feat_bn, f"{name}.feat_bn"))
+            return (HeadLayer("flatten", f"{name}.flatten"), *head_layers_of(layer.feat_bn, f"{name}.feat_bn"))
         case "MLP":
-            return steps_of(layer.layers, f"{name}.layers")
+            return head_layers_of(layer.layers, f"{name}.layers")
         case "Sequential":
-            return tuple(step for key, part in layer._sub_layers.items() for step in steps_of(part, f"{name}.{key}"))
-    return (Step("custom", name),)
+            return tuple(
+                head_layer
+                for key, part in layer._sub_layers.items()
+                for head_layer in head_layers_of(part, f"{name}.{key}")
+            )
+    return (HeadLayer("custom", name),)

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ...files import unchanged
+from ...model.arrays import Array
 from ...notice import notify
-from ...spec import Array
 from ..tensors import widen_bfloat16
 
 SUFFIX = ".pdparams"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...labels import Names, if_they_fit, read_labels, to_names
+from ...model.processing import Postprocessing
 from ...notice import notify
-from ...processing import Postprocessing
 from ..imagenet import imagenet_labels
+from ..labels import Names, if_they_fit, read_labels, to_names
 from .config_files import TRAINING, at, origin_of
 
 _ACTIVATIONS: dict[str, Any] = {

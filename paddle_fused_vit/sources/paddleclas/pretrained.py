@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ...model.arrays import Array
+from ...model.layers import BIAS_TABLE, INDEX_SUFFIX
+from ...model.positions import resized_positions
+from ...model.spec import ViTSpec
 from ...notice import notify
-from ...resample import resized_positions
-from ...spec import BIAS_TABLE, INDEX_SUFFIX, Array, ViTSpec
 from ..tensors import summary, take
 from .checkpoint import choose_prefix, open_checkpoint, parent_prefix, under
 

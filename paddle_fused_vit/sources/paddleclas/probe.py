@@ -1,18 +1,21 @@
-"""Checks a reading of a stock ViT: each of its stages must give what the reference gives."""
+"""Checks a reading of a stock ViT: each of its parts must give what the reference gives."""
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import paddle
 
-from ... import reference
-from ...spec import Array, ViTSpec, Weights
+from ...model import reference
+from ...model.arrays import Array, Weights, relative_error
+from ...model.spec import ViTSpec
+from ...model.vit_programs import stem_program
 from .parts import refuse
 
-TOLERANCE = 1e-4  # relative L2; two float32 runs of one stage differ by about 1e-6
+TOLERANCE = 1e-4  # relative L2; two float32 runs of one part differ by about 1e-6
 
 
 def to_array(tensor: paddle.Tensor) -> Array:
@@ -33,6 +36,19 @@ class _Arrays(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._tensors)
+
+
+@contextmanager
+def plain_twin(layer: paddle.nn.Layer) -> Iterator[paddle.nn.Layer]:
+    """A copy to run on the CPU in float32 and eval mode, whatever the layer's own are."""
+    device, twin = paddle.get_device(), copy.deepcopy(layer).to("cpu").float()
+    twin.eval()
+    paddle.set_device("cpu")
+    try:
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            yield twin
+    finally:
+        paddle.set_device(device)
 
 
 def _run_stock(vit: paddle.nn.Layer, images: Array, whole: bool) -> tuple[list[Array], Array, Array | None]:
@@ -56,47 +72,44 @@ def _run_stock(vit: paddle.nn.Layer, images: Array, whole: bool) -> tuple[list[A
 
 
 def check(vit: paddle.nn.Layer, spec: ViTSpec, at: str) -> None:
-    """Runs a copy on the CPU in float32 and eval mode, whatever the model's own are."""
     images = np.random.default_rng(0).standard_normal((1, spec.in_chans, *spec.img_size), np.float32)
-    whole = all(step.op != "custom" for step in spec.steps)
-    device = paddle.get_device()
+    whole = all(head_layer.op != "custom" for head_layer in spec.head_layers)
     try:
-        twin = copy.deepcopy(vit).to("cpu").float()
-        twin.eval()
-        paddle.set_device("cpu")
-        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+        with plain_twin(vit) as twin:
             streams, features, output = _run_stock(twin, images, whole)
     except Exception as error:
         refuse(at, f"it fails by itself on an image of its own size, with {type(error).__name__}: {error}")
-    finally:
-        paddle.set_device(device)
 
     if len(streams) != spec.depth + 1:
         refuse(at + "blocks", "they don't each run once")
     weights = _Arrays(twin)
-    tokens = reference.final_norm(spec, weights, streams[-1])
-    stages = chain(
-        encoder_stages(spec, weights, images, streams),
+    tokens = reference.through(spec.final_norm_layers(), weights, streams[-1])
+    parts = chain(
+        encoder_parts(spec, weights, images, streams),
         [("forward_features", reference.features(spec, weights, tokens), features)],
         [] if output is None else [("forward", reference.output(spec, weights, tokens), output)],
     )
-    for name, ours, stock in stages:
+    for name, ours, stock in parts:
         if problem := difference(ours, stock):
             refuse(at + name, problem)
 
 
-def encoder_stages(
+def encoder_parts(
     spec: ViTSpec, weights: Weights, images: Array, streams: list[Array]
 ) -> Iterator[tuple[str, Array, Array]]:
-    """Each stage's name, what the reference makes of the input that Paddle gave it, and what Paddle made of that."""
-    yield "patch_embed", reference.embed(spec, weights, images), streams[0]
+    """Each part's name, what the reference makes of the input that Paddle gave it, and what Paddle made of that."""
+    yield "patch_embed", reference.through(stem_program(spec), weights, images), streams[0]
     for index in range(spec.depth):
-        yield f"blocks.{index}", reference.block(spec, weights, index, streams[index]), streams[index + 1]
+        yield (
+            f"blocks.{index}",
+            reference.through(spec.block_layers(index), weights, streams[index]),
+            streams[index + 1],
+        )
 
 
 def difference(ours: Array, theirs: Array, tolerance: float = TOLERANCE) -> str | None:
     if not np.isfinite(theirs).all():
         return "it gives NaN or infinity by itself"
-    if not (error := reference.relative_error(ours, theirs)) < tolerance:
+    if not (error := relative_error(ours, theirs)) < tolerance:
         return f"it does not compute what the stock one does (relative error {error:.2g})"
     return None

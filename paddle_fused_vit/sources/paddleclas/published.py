@@ -6,18 +6,18 @@ import urllib.request
 from http.client import HTTPException
 from pathlib import Path
 
-from ... import zoo
 from ...files import replacing
+from ...model import families
 
 
 def download(name: str, use_ssld: bool = False) -> Path:
     """PaddleClas's own files lie where it looks for them."""
-    return _fetch(zoo.url_of(name, use_ssld), "")
+    return _fetch(families.url_of(name, use_ssld), "")
 
 
 def fetch(url: str) -> Path:
     """Any other address gets a folder of its own, since many end in the same file name."""
-    published = any(url == zoo.url_of(name, use_ssld) for name in zoo.ZOO for use_ssld in (False, True))
+    published = any(url == families.url_of(name, use_ssld) for name in families.ZOO for use_ssld in (False, True))
     return _fetch(url, "" if published else hashlib.sha256(url.encode()).hexdigest()[:16])
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ... import zoo
-from ...processing import Preprocessing, pair, per_channel
+from ...model import families
+from ...model.processing import Preprocessing, pair, per_channel
 from ..options import option
 
 # Each transform's place in the order, and the keys that it may have.
@@ -84,7 +84,7 @@ def read_transforms(transforms: Sequence[Any]) -> Preprocessing:
     option(normalize, "channel_num", 3)
     # (pixel * scale - mean) / std is our (pixel / 255 - mean) / std, with both divided by 255 * scale.
     unit = round(255 * _scale(normalize.get("scale")), 5)
-    mean, std = (np.array(normalize.get(key) or zoo.IMAGENET[key], float) / unit for key in ("mean", "std"))
+    mean, std = (np.array(normalize.get(key) or families.IMAGENET[key], float) / unit for key in ("mean", "std"))
     return Preprocessing(
         size,
         _height_and_width(found["CropImage"].get("size")) if "CropImage" in found else pair(size),

@@ -3,16 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
-from ... import zoo
-from ...overrides import Overrides
-from ...spec import Step, ViT, ViTSpec
+from ...model import families
+from ...model.head import HeadLayer
+from ...model.spec import ViT, ViTSpec
 from ..outputs import as_classifier, as_features
+from ..overrides import Overrides
 from ..tensors import take
 from . import layer, probe
 from .architecture import MARGIN_HEADS, check_head_reads_neck
 from .checkpoint import as_prefix, choose_prefix, is_teacher, parent_prefix
 from .config import Config
-from .parts import has_hooks, refuse, steps_of
+from .parts import has_hooks, head_layers_of, refuse
 
 
 def _child(model: Any, name: str) -> Any:
@@ -21,19 +22,22 @@ def _child(model: Any, name: str) -> Any:
     return model
 
 
-def _known_steps(owner: Any, at: str, names: list[str]) -> tuple[Step, ...]:
-    steps = tuple(step for name in names for step in steps_of(_child(owner, name), name))
-    for step in steps:
-        if step.op == "custom":
-            refuse(at + step.name, f"only Paddle can run this {type(_child(owner, step.name)).__name__}")
-    return steps
+def _known_layers(owner: Any, at: str, names: list[str]) -> tuple[HeadLayer, ...]:
+    head_layers = tuple(head_layer for name in names for head_layer in head_layers_of(_child(owner, name), name))
+    for head_layer in head_layers:
+        if head_layer.op == "custom":
+            refuse(at + head_layer.name, f"only Paddle can run this {type(_child(owner, head_layer.name)).__name__}")
+    return head_layers
 
 
 def _vit_spec(vit: Any, at: str) -> ViTSpec:
-    """With each head as it is now, in steps that need no Paddle."""
+    """With each head as it is now, in layers that need no Paddle."""
     if layer.is_fused(vit):
         if has_hooks(vit):
             refuse(at, "it has a forward hook, which would never run")
+        for name, block in vit.blocks.named_children():
+            if has_hooks(block):
+                refuse(f"{at}blocks.{name}", "it has a forward hook, which would never run")
         for method in ("forward", "forward_features"):
             if (
                 getattr(function := getattr(vit, method), "dygraph_function", function).__qualname__
@@ -41,8 +45,8 @@ def _vit_spec(vit: Any, at: str) -> ViTSpec:
             ):
                 refuse(at, f"only Paddle can run its own {method}")
 
-        def as_they_are(*names: str) -> tuple[Step, ...]:
-            return tuple(Step("custom", name) for name in names)
+        def as_they_are(*names: str) -> tuple[HeadLayer, ...]:
+            return tuple(HeadLayer("custom", name) for name in names)
 
         spec = replace(
             vit.spec,
@@ -55,9 +59,12 @@ def _vit_spec(vit: Any, at: str) -> ViTSpec:
         spec = layer.read_spec(vit, at)
         probe.check(vit, spec, at)
 
-    def expand(steps: tuple[Step, ...]) -> tuple[Step, ...]:
-        groups = (_known_steps(vit, at, [step.name]) if step.op == "custom" else (step,) for step in steps)
-        return tuple(step for group in groups for step in group)
+    def expand(head_layers: tuple[HeadLayer, ...]) -> tuple[HeadLayer, ...]:
+        groups = (
+            _known_layers(vit, at, [head_layer.name]) if head_layer.op == "custom" else (head_layer,)
+            for head_layer in head_layers
+        )
+        return tuple(head_layer for group in groups for head_layer in group)
 
     spec = replace(
         spec, pool=expand(spec.pool), head=expand(spec.head), head_dist=expand(spec.head_dist), neck=expand(spec.neck)
@@ -108,19 +115,21 @@ def read(model: Any, config: Config | None, prefix: str | None, overrides: Overr
                 "", f"only Paddle can run the forward of {type(part).__name__}. For its ViT alone, pass prefix={at!r}"
             )
 
-    def follower(name: str) -> tuple[Step, ...]:
+    def follower(name: str) -> tuple[HeadLayer, ...]:
         """A RecModel's head gets another name, since the ViT may have one too."""
         ours = "classifier" if name == "head" else name
         tensors.update({f"{ours}.{key}": tensor for key, tensor in _child(owner, name).state_dict().items()})
-        steps = _known_steps(owner, owner_at, [name])
-        return tuple(replace(step, name=ours + step.name.removeprefix(name)) for step in steps)
+        head_layers = _known_layers(owner, owner_at, [name])
+        return tuple(replace(head_layer, name=ours + head_layer.name.removeprefix(name)) for head_layer in head_layers)
 
     classifies = False
     if wrapper == "RecModel":
         parts, classifies = _rec_model_parts(owner, config)
-        spec = replace(spec.computation, neck=spec.neck + tuple(step for name in parts for step in follower(name)))
+        spec = replace(
+            spec.computation, neck=spec.neck + tuple(head_layer for name in parts for head_layer in follower(name))
+        )
     elif aesthetic:
-        spec = replace(spec, head=(), neck=(*follower("fc_head"), zoo.NORMALIZE, *follower("mlp")))
+        spec = replace(spec, head=(), neck=(*follower("fc_head"), families.NORMALIZE, *follower("mlp")))
     arrays = {name: probe.to_array(tensors[name]) for name in spec.weight_shapes()}
     result = ViT(spec, take(spec, arrays, "the model"))
     if wrapper == "RecModel":

@@ -4,11 +4,11 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from .... import zoo
-from ....overrides import Overrides
-from ....processing import Postprocessing
-from ....spec import ViT, ViTSpec
+from ....model import families
+from ....model.processing import Postprocessing
+from ....model.spec import ViT, ViTSpec
 from ...outputs import as_classifier
+from ...overrides import Overrides
 from .. import pdparams
 from ..config import Config
 from ..config_files import INFERENCE
@@ -55,14 +55,14 @@ def find(path: Path) -> Path | None:
 
 def _linear_layers(spec: ViTSpec) -> list[bool]:
     """Whether each one after the blocks has a bias."""
-    return [step.bias for step in spec.steps if step.op == "linear"] + [False] * spec.project
+    return [layer.bias for layer in spec.head_layers if layer.op == "linear"] + [False] * spec.project
 
 
 def _gives_logits(spec: ViTSpec, config: Config, path: Path) -> bool:
     """A bare name speaks only for a graph that has that model's own head."""
     if config.document or (chosen := config.architecture(None)).rec_model:
         return config.gives_scores
-    named = zoo.spec_of(chosen.name, **chosen.arguments)
+    named = families.spec_of(chosen.name, **chosen.arguments)
     if len(_linear_layers(spec)) > len(_linear_layers(named)):
         raise ValueError(f"{path} has layers that {chosen.name} lacks, such as a neck. Pass its config as arch.")
     return named.classifies and _linear_layers(spec) == _linear_layers(named)

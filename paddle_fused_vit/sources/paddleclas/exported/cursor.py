@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ....spec import Array
+from ....model.arrays import Array
 from . import graph
 from .graph import FROM_IMAGES, Op
 

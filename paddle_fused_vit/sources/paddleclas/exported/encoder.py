@@ -1,16 +1,16 @@
-"""The patch embedding and the blocks of an exported graph, from stock ops or from our own."""
+"""The patch embedding and the blocks of an exported graph that has stock ops."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from ....description import parse_description
-from ....notice import notify
-from ....quantized import dequantize
-from ....spec import ALL_TOKENS, BIAS_TABLE, INDEX_SUFFIX, Array, Readout, ViTSpec, relative_position_index
+from ....model.arrays import Array
+from ....model.head import ALL_TOKENS
+from ....model.layers import BIAS_TABLE, INDEX_SUFFIX, relative_position_index
+from ....model.spec import ViTSpec
 from .cursor import Cursor
-from .graph import FROM_IMAGES, FUSED, Op
+from .graph import FROM_IMAGES, Op
 
 _PREFIX_TOKENS = ("cls_token", "dist_token")
 
@@ -142,7 +142,7 @@ def _read_block(ops: Cursor, name: str, grid: tuple[int, int]) -> dict[str, Any]
 
 
 def read_stock_encoder(ops: Cursor, images: Array) -> tuple[ViTSpec, list[Op], list[Array]]:
-    """Also returns the first op of each stage, and what the stream held before and after each block."""
+    """Also returns the first op of each part, and what the stream held before and after each block."""
     starts = [ops.left[0]]
     fields = _read_embedding(ops, images)
     rows, columns = (side // fields["patch_size"] for side in fields["img_size"])
@@ -158,45 +158,3 @@ def read_stock_encoder(ops: Cursor, images: Array) -> tuple[ViTSpec, list[Op], l
     spec = ViTSpec(**fields, **blocks[0], depth=len(blocks), num_heads=heads, final_norm=False, readout=ALL_TOKENS)
     streams: list[Any] = [*(op.input for op in starts[1:]), ops.last.output]
     return spec, starts, streams
-
-
-def read_fused_encoder(ops: Cursor, images: Array) -> ViTSpec:
-    """Our own op's description names its weights and options."""
-    op = ops.take(FUSED)
-    _, _, stored, positions = op.operands
-    fields = parse_description(op.attributes["description"], ops.path)
-    weights = dict(zip(fields["weights"].split(","), stored, strict=True))
-    dim, channels, patch, _ = weights["patch_embed.proj.weight"].shape
-    mlp_dim = weights["blocks.0.mlp.fc1.weight"].shape[1]
-    if quantized := [name.removesuffix("_scale") for name in weights if name.endswith("weight_scale")]:
-        notify(f"{ops.path} holds {fields['precision']} weights. To run it as it was saved, pass that precision.")
-    for name in quantized:
-        weights[name] = dequantize(weights[name], weights.pop(f"{name}_scale"), mlp_dim if "fc2" in name else dim)
-    ops.weights |= weights if positions is None else weights | {"pos_embed": positions}
-    first, length, mean = op.attributes["readout"]
-    return ViTSpec(
-        img_size=images.shape[2:],
-        patch_size=patch,
-        in_chans=channels,
-        embed_dim=dim,
-        depth=sum(name.endswith(".norm1.weight") for name in weights),
-        num_heads=int(fields["heads"]),
-        mlp_dim=mlp_dim,
-        scale=float(fields["scale"]),
-        epsilon=float(fields["epsilon"]),
-        patch_bias="patch_embed.proj.bias" in weights,
-        prefix_tokens=tuple(name for name in _PREFIX_TOKENS if name in weights),
-        pos_embed=positions is not None,
-        pre_norm_epsilon=float(fields["pre_epsilon"]) if "pre_epsilon" in fields else None,
-        activation=fields["activation"],
-        qkv_bias="qv"
-        if "blocks.0.attn.q_bias" in weights
-        else "qkv"
-        if "blocks.0.attn.qkv.bias" in weights
-        else "none",
-        layer_scale="blocks.0.gamma_1" in weights,
-        relative_bias=f"blocks.0.attn.{BIAS_TABLE}" in weights,
-        shared_relative_bias=f"rel_pos_bias.{BIAS_TABLE}" in weights,
-        final_norm="norm.weight" in weights,
-        readout=Readout(first, length, bool(mean)),
-    )

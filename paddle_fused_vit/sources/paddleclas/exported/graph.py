@@ -14,12 +14,12 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from ....description import parse_description
-from ....spec import Array
+from ....model.arrays import Array
+from ....model.program import split_text
 from ...tensors import widen_bfloat16
 from . import pdiparams
 
-FUSED, SCORE_OPS = "fused_vit_encoder", ("softmax", "sigmoid")
+FUSED, SCORE_OPS = "fused_vit_program", ("softmax", "sigmoid")
 # They move values and change none. Whether they move them as a ViT does shows when the run is compared.
 _LAYOUT = frozenset("reshape transpose flatten squeeze unsqueeze cast assign share_data dropout combine".split())
 _COMPUTING = frozenset(
@@ -73,8 +73,9 @@ def refuse(path: Path, op: Op, reason: str) -> NoReturn:
 
 def _kind(op: Any) -> str:
     """Our own op has no name until it is registered, and reading it needs no compiler."""
-    name = op.name() or (FUSED if "description" in op.attrs() else "of a plug-in")
-    return str(name.rpartition(".")[2].rstrip("_"))
+    if op.name().startswith("custom_op.fused_vit_") or not op.name():
+        return FUSED if {"program", "readout"} & op.attrs().keys() else "of a plug-in"
+    return str(op.name().rpartition(".")[2].rstrip("_"))
 
 
 def _describe(op: Any) -> Op:
@@ -228,15 +229,27 @@ def _is_identity(op: Op) -> bool:
     )
 
 
-def _fused_shape(op: Op, images: Array) -> tuple[int, ...]:
+def program_text(op: Op) -> str:
+    """Of our op. The core translates one that was saved in format 1."""
+    if "program" in op.attributes:
+        return str(op.attributes["program"])
+    from ....native import core as native
+
+    shapes = [(0, "float32", weight.shape) for weight in op.operands[2]]
+    return native.translate_format_1(op.attributes["description"], op.attributes["readout"], shapes)
+
+
+def _fused_shape(path: Path, op: Op, images: Array) -> tuple[int, ...]:
     """Of our op's output. Its token count is open where the image size is."""
-    tokens, dim = op.attributes["out_shape"]
-    if tokens < 0:
-        names = parse_description(op.attributes["description"], "It")["weights"].split(",")
-        patch = op.operands[2][names.index("patch_embed.proj.weight")].shape[-1]
-        patches = (images.shape[2] // patch) * (images.shape[3] // patch)
-        tokens = sum(name.endswith("_token") for name in names) + patches - op.attributes["readout"][0]
-    return len(images), tokens, dim
+    _, first, *others = split_text(program_text(op), path)
+    if first["layer"] != "embed" or sum(line["layer"] == "output" for line in others) != 1:
+        refuse(path, op, "it runs only some of a ViT's layers, so only Paddle can run this model")
+    *tokens, dim = op.attributes["out_shape"][int("program" in op.attributes) :]  # format 1 leaves out the batch
+    if tokens == [-1]:
+        patch, prefix = int(first["patch_size"]), len(first["prefix"].split(",")) if "prefix" in first else 0
+        skipped = sum(int(line["keep"].split(",")[0]) for line in others if "keep" in line)
+        tokens = [prefix + (images.shape[2] // patch) * (images.shape[3] // patch) - skipped]
+    return len(images), *tokens, dim
 
 
 def run(path: Path, size: tuple[int, int] | None) -> Run:
@@ -257,11 +270,13 @@ def run(path: Path, size: tuple[int, int] | None) -> Run:
         with _blaming(stored, f"is cut short, or does not belong to {path.name}"):
             parameters = _read_parameters(stored, program, names, scope)
         ops = _trace(computing, from_images, parameters)
+        for op in ops:
+            if op.kind == FUSED:  # its program says what it computes, so only what follows it is run
+                op.output = np.random.default_rng(1).standard_normal(_fused_shape(path, op, images), np.float32)
         with _blaming(path, "does not run on the CPU"), _several_threads():
             feeds: dict[str, Array] = {}
             for source, op in zip(computing, ops, strict=True):
-                if op.kind == FUSED:  # its description says what it computes, so only what follows it is run
-                    op.output = np.random.default_rng(1).standard_normal(_fused_shape(op, images), np.float32)
+                if op.kind == FUSED and op.output is not None:
                     feeds |= _feed_instead(program, source, op.output)
             output = _execute(program, scope, feeds | _feed_instead(program, data, images), ops, fetch)
     return Run([op for op in ops if not _is_identity(op)], images, output, half)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ....spec import Readout, Step, ViTSpec
+from ....model.head import HeadLayer, Readout
+from ....model.spec import ViTSpec
 from .cursor import Cursor, decimal
 
 
@@ -17,18 +18,18 @@ def _read_final_norm(ops: Cursor, spec: ViTSpec) -> ViTSpec:
     return replace(spec, final_norm=True)
 
 
-def _read_linear_step(ops: Cursor, name: str) -> Step:
+def _read_linear(ops: Cursor, name: str) -> HeadLayer:
     weight, bias = ops.linear()
     ops.store(name, weight, bias)
-    return Step("linear", name, weight.shape[0], weight.shape[1], bias is not None)
+    return HeadLayer("linear", name, weight.shape[0], weight.shape[1], bias is not None)
 
 
 def _read_distilled_heads(ops: Cursor, spec: ViTSpec) -> ViTSpec:
     """Each of the two prefix tokens through its own head, and the mean of both."""
-    heads: list[tuple[Step, ...]] = []
+    heads: list[tuple[HeadLayer, ...]] = []
     while not ops.next_is("add", joins_two=True):
         if ops.next_is("matmul", "linear_v2") and len(heads) < 2:
-            heads.append((_read_linear_step(ops, ("head", "head_dist")[len(heads)]),))
+            heads.append((_read_linear(ops, ("head", "head_dist")[len(heads)]),))
         else:
             ops.token_slice()
     ops.take("add", joins_two=True)
@@ -37,26 +38,26 @@ def _read_distilled_heads(ops: Cursor, spec: ViTSpec) -> ViTSpec:
     return replace(spec, readout=Readout(0, 2), head=head, head_dist=head_dist)
 
 
-def _read_step(ops: Cursor, name: str) -> Step:
+def _read_layer(ops: Cursor, name: str) -> HeadLayer:
     if ops.next_is("matmul", "linear_v2"):
-        return _read_linear_step(ops, name)
+        return _read_linear(ops, name)
     if ops.next_is("layer_norm"):
         epsilon = ops.layer_norm(name)
-        return Step("layer_norm", name, outputs=len(ops.weights[f"{name}.weight"]), epsilon=epsilon)
+        return HeadLayer("layer_norm", name, outputs=len(ops.weights[f"{name}.weight"]), epsilon=epsilon)
     if ops.next_is("batch_norm"):
         op = ops.take("batch_norm")
         _, mean, variance, weight, bias = op.operands
         ops.store(name, np.ones_like(mean) if weight is None else weight, bias)
         ops.weights |= {f"{name}._mean": mean, f"{name}._variance": variance}
-        return Step("batch_norm", name, outputs=len(mean), epsilon=decimal(op.attributes["epsilon"]))
+        return HeadLayer("batch_norm", name, outputs=len(mean), epsilon=decimal(op.attributes["epsilon"]))
     if ops.next_is("p_norm"):
         ops.take("p_norm")
         if ops.next_is("maximum", "clip"):
             ops.take("maximum", "clip")
         ops.take("divide", joins_two=True)
-        return Step("normalize", name)
+        return HeadLayer("normalize", name)
     if ops.next_is("tanh"):
-        return Step(ops.take("tanh").kind, name)  # type: ignore[arg-type]
+        return HeadLayer(ops.take("tanh").kind, name)  # type: ignore[arg-type]
     ops.refuse("only Paddle can run a head with this op", ops.left[0])
 
 
@@ -79,15 +80,15 @@ def read_head(ops: Cursor, spec: ViTSpec) -> ViTSpec:
         elif ops.next_is("mean") and not is_vector:
             ops.take("mean")
             is_vector = True
-            if len(tokens) == 1 or all(step.op == "linear" for step in spec.neck):
+            if len(tokens) == 1 or all(layer.op == "linear" for layer in spec.neck):
                 spec = replace(spec, readout=spec.readout._replace(mean=len(tokens) > 1))
             else:
-                spec = replace(spec, neck=(*spec.neck, Step("mean", name)))
+                spec = replace(spec, neck=(*spec.neck, HeadLayer("mean", name)))
         else:
-            step = _read_step(ops, name)
+            layer = _read_layer(ops, name)
             width = next((earlier.outputs for earlier in reversed(spec.neck) if earlier.outputs), spec.embed_dim)
-            if not is_vector and (step.inputs or step.outputs) == len(tokens) * width:
-                spec, is_vector = replace(spec, neck=(*spec.neck, Step("flatten", f"{name}_input"))), True
-            spec = replace(spec, neck=(*spec.neck, step))
+            if not is_vector and (layer.inputs or layer.outputs) == len(tokens) * width:
+                spec, is_vector = replace(spec, neck=(*spec.neck, HeadLayer("flatten", f"{name}_input"))), True
+            spec = replace(spec, neck=(*spec.neck, layer))
         spec = _read_final_norm(ops, spec)
     return spec

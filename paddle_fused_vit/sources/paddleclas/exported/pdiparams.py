@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ....files import unchanged
-from ....spec import Array
+from ....model.arrays import Array
 
 # Before each tensor: a version, the count of LoD levels and another version, all zero; then its TensorDesc's length.
 _HEADER = struct.Struct("<IQII")

@@ -1,7 +1,7 @@
 """Reads a ViT out of an exported graph.
 
 The ops that compute on the images are taken in their order, and each gives a weight or an option.
-How they are wired is not followed. Instead each stage of the reading is compared with the graph's run.
+How they are wired is not followed. Instead each part of the reading is compared with the graph's run.
 """
 
 from pathlib import Path
@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from .... import reference
-from ....spec import Array, ViT
+from ....model import reference
+from ....model.arrays import Array
+from ....model.processing import to_scores
+from ....model.spec import ViT
 from ...tensors import misfits, summary, take
 from .. import probe
 from . import graph
 from .cursor import Cursor
-from .encoder import read_fused_encoder, read_stock_encoder
+from .encoder import read_stock_encoder
+from .fused import read_fused_encoder
 from .graph import FUSED, SCORE_OPS, Op
 from .head import read_head
 
@@ -48,16 +51,19 @@ def read_graph(path: Path, size: tuple[int, int] | None) -> tuple[ViT, Any]:
     weights = take(spec, ops.weights, path)
 
     if streams:
-        stages = probe.encoder_stages(spec, weights, run.images[:1], [stream[:1] for stream in streams])
-        for start, (name, ours, theirs) in zip(starts, stages, strict=True):
+        parts = probe.encoder_parts(spec, weights, run.images[:1], [stream[:1] for stream in streams])
+        for start, (name, ours, theirs) in zip(starts, parts, strict=True):
             if problem := probe.difference(ours, theirs):
                 ops.refuse(f"from there to the end of {name}, {problem}", start)
         tokens = streams[-1]
     else:  # what stood in for our op's output, back in its place among the tokens
+        assert first.output is not None
         tokens = np.zeros((len(run.images), spec.tokens, spec.embed_dim), np.float32)
-        tokens[:, encoder.readout.first :][:, : encoder.readout.length or None] = first.output
+        tokens[:, encoder.readout.first :][:, : encoder.readout.length or None] = first.output.reshape(
+            len(tokens), -1, spec.embed_dim
+        )
     if spec.final_norm and not encoder.final_norm:
-        tokens = reference.final_norm(spec, weights, tokens)
+        tokens = reference.through(spec.final_norm_layers(), weights, tokens)
     try:
         ours = reference.output(spec, weights, tokens)
     except ValueError:
@@ -68,7 +74,7 @@ def read_graph(path: Path, size: tuple[int, int] | None) -> tuple[ViT, Any]:
         ops.refuse(f"its output is reshaped from {list(ours.shape)} to {list(logits.shape)}")
     for mine, theirs in (
         (ours, logits),
-        (reference.scores(ours, activation.kind if activation else "none"), run.output),
+        (to_scores(ours, activation.kind if activation else "none"), run.output),
     ):
         if problem := probe.difference(mine, theirs, _HALF_TOLERANCE if run.half else probe.TOLERANCE):
             ops.refuse(f"from there to the output, {problem}", head_start)

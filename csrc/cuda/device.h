@@ -1,0 +1,12 @@
+#pragma once
+
+#include "cuda/linear.h"
+#include "model/model.h"
+
+namespace fused_vit::cuda {
+
+// `precision` is never kAuto.
+std::unique_ptr<Model> make_unchecked_model(const ModelSource& source, Precision precision,
+                                            int device, int capability, Route route);
+
+}  // namespace fused_vit::cuda

@@ -1,0 +1,2 @@
+class UnavailableError(Exception):
+    """An engine that can't run here. The message says how to get it."""

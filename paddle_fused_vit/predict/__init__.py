@@ -1,0 +1,1 @@
+"""From pictures to answers: finding, decoding, running and judging."""
