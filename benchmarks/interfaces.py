@@ -93,7 +93,7 @@ def backbones(folder: Path) -> Figures:
             tokens = block(tokens)
         return model.norm(tokens)
 
-    calls = {
+    calls: dict[str, Callable[[], Any]] = {
         "ViT-B forward_tokens, ms": partial(model.forward_tokens, x),
         "ViT-B forward_intermediates at four blocks, ms": partial(model.forward_intermediates, x, [2, 5, 8, 11]),
         "ViT-B as a loop over its parts, ms": loop_over_parts,

@@ -22,7 +22,6 @@
 namespace fused_vit {
 namespace {
 
-constexpr int kMaxThreads = 1024;
 // Longer than the gaps inside a forward pass, so that workers sleep only between calls.
 constexpr std::chrono::microseconds kSpinTime{500};
 

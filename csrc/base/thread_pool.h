@@ -7,6 +7,8 @@
 
 namespace fused_vit {
 
+constexpr int kMaxThreads = 1024;
+
 // Defaults to the cores that the process may use, by its affinity and its cgroup's quota.
 int num_threads();
 void set_num_threads(int threads);

@@ -28,7 +28,7 @@ typedef struct {
   // float32 [batch, tokens, dim], or [..., dim] if no layer of it looks at more than one token.
   fv_tensor input;
   fv_tensor positions;    // optional, [1, tokens, dim]. Never packed, so it can follow the images.
-  int threads;            // CPU only
+  int threads;            // at least 1; only the CPU uses them
   void* stream;           // CUDA only
   double* layer_seconds;  // CPU only: null, or a total for each layer, to add its time to
 } fv_call;

@@ -87,7 +87,7 @@ Verdicts* verdicts = [] {
   return new Verdicts;
 }();
 
-// Whether these kernels agree with the portable ones, which have no instruction of their own.
+// Whether these kernels agree with the portable ones, which need no special instructions.
 bool passes_self_check(const Choice& choice) {
   const Choice portable = offers(choice.precision).back();
   if (choice.kernels == portable.kernels) return true;

@@ -53,12 +53,14 @@ class EngineKernels final : public Kernels {
             const Operand& out, int threads) const override {
     const Gemm<Engine> gemm(engine_, in, linear);
     const OperandWriter<Engine> writer(engine_, out);
-    if (activation == Activation::kGelu) {
-      gemm.run(0, linear.outputs, StoreOperand<Engine, gelu<Engine::kFastActivations>>{writer},
-               threads);
-    } else {
-      gemm.run(0, linear.outputs,
-               StoreOperand<Engine, quick_gelu<Engine::kFastActivations>>{writer}, threads);
+    constexpr bool kFast = Engine::kFastActivations;
+    switch (activation) {
+      case Activation::kGelu:
+        gemm.run(0, linear.outputs, StoreOperand<Engine, gelu<kFast>>{writer}, threads);
+        break;
+      case Activation::kQuickGelu:
+        gemm.run(0, linear.outputs, StoreOperand<Engine, quick_gelu<kFast>>{writer}, threads);
+        break;
     }
     for (int row = 0; row < out.rows; ++row)
       writer.pad_from(row, round_up(linear.outputs, Engine::kTileCols));

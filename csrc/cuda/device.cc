@@ -46,8 +46,7 @@ class GpuDevice final : public Device<GpuTypes> {
   }
 
  private:
-  std::shared_ptr<const Context>
-      context_;  // layers keep it too, since other models may borrow them
+  std::shared_ptr<const Context> context_;  // its layers can outlive it, in other models
   Precision precision_;
 };
 

@@ -63,8 +63,9 @@ class DeviceLinear {
   void multiply(const Operand& in, void* sums, const Queue& queue) const;
   Product product(void* sums, const float* row_scales) const;
 
-  // stream += in * weights + bias, for float32 rows in the workspace.
+  // Whether cuBLASLt can do the whole product with its bias, which add_to needs.
   bool can_add() const { return !scaled_ && !rotates(); }
+  // stream += in * weights + bias, for float32 rows of outputs() columns in the workspace.
   void add_to(const Operand& in, float* stream, const Queue& queue) const;
 
   // out = activation(in * weights + bias), by way of `sums` if it is needed. With `reader`, that

@@ -63,7 +63,7 @@ Matrix GpuPrimitives::take(Matrix layout, int rows) {
 // Also called while counting, so that a call is refused before any of it is queued.
 void GpuPrimitives::launch_rows(const RowJob& job) const {
   if (job.width > kMaxRowWidth) {
-    refuse("On a GPU, rows that are normalised or quantised can be ", kMaxRowWidth,
+    refuse("On a GPU, the rows between layers, and those that are quantised, can be ", kMaxRowWidth,
            " wide, but one is ", job.width, ".");
   }
   if (!arena_.only_counts()) run_rows(job, queue_.stream);

@@ -1,8 +1,10 @@
 // The primitives of model/device.h on a GPU: which kernels run, and on which buffers.
 //
-// A layer ends with a product that is added to the stream. cuBLASLt does that by itself where there
-// is no scale to apply. Otherwise the product's sums stay at the start of the scratch as the
-// stream's pending add, and the next layer's norm finishes them on its way.
+// A layer ends with a product that is added to the stream, in one of three ways:
+//   cuBLASLt adds it       in place, if there is no scale, no padding column and more than one row
+//   it stays pending       otherwise in place: the sums wait at the start of the scratch, and the
+//                          next layer's norm adds them on its way
+//   one more kernel        if the result goes elsewhere, or more than the next layer reads it
 #pragma once
 
 #include "base/arena.h"

@@ -206,22 +206,15 @@ class Balancer {
   std::map<WeightIndex, Factors> factors_;
 };
 
-}  // namespace
-
-void balance(const AttentionSpec& spec, LayerWeights& weights) {
+void balance_attention(const AttentionSpec& spec, LayerWeights& weights) {
   if (spec.qkv.code_scales != kNoWeight || spec.projection.code_scales != kNoWeight) return;
   const int dim = spec.qkv.inputs;
   Balancer balancer(weights);
 
   // Each is [q | k | v][head][channel].
-  Sizes bias = balancer.vector(spec.qkv.bias, 3 * dim);
-  const Sizes q_bias = balancer.vector(spec.q_bias, dim);
-  const Sizes v_bias = balancer.vector(spec.v_bias, dim);
-  for (int i = 0; i < dim; ++i) {
-    bias[i] += q_bias[i];
-    bias[2 * dim + i] += v_bias[i];
-  }
-  const Sizes qkv = with_bias(balancer.even_out_norm(spec.norm, spec.qkv), bias);
+  const std::vector<float> bias = weights.qkv_bias(spec);
+  const Sizes qkv =
+      with_bias(balancer.even_out_norm(spec.norm, spec.qkv), {bias.begin(), bias.end()});
   std::vector<double> factors(3 * dim, 1);
   for (int q = 0, size = dim / spec.heads; q < dim; q += size)
     even_out(size, &qkv[q], &qkv[dim + q], &factors[q], &factors[dim + q]);
@@ -240,7 +233,7 @@ void balance(const AttentionSpec& spec, LayerWeights& weights) {
   balancer.apply();
 }
 
-void balance(const FfnSpec& spec, LayerWeights& weights) {
+void balance_ffn(const FfnSpec& spec, LayerWeights& weights) {
   if (spec.fc1.code_scales != kNoWeight || spec.fc2.code_scales != kNoWeight) return;
   const int hidden = spec.fc1.outputs;
   Balancer balancer(weights);
@@ -257,6 +250,14 @@ void balance(const FfnSpec& spec, LayerWeights& weights) {
   if (spec.fc2.layer_scale != kNoWeight)
     balancer.even_out_layer_scale(spec.fc2, output_sizes(fc2, inputs));
   balancer.apply();
+}
+
+}  // namespace
+
+void balance(const LayerSpec& layer, LayerWeights& weights) {
+  if (const auto* spec = std::get_if<AttentionSpec>(&layer.details))
+    balance_attention(*spec, weights);
+  if (const auto* spec = std::get_if<FfnSpec>(&layer.details)) balance_ffn(*spec, weights);
 }
 
 }  // namespace fused_vit

@@ -17,9 +17,8 @@
 
 namespace fused_vit {
 
-// Both replace the weights that change. A layer whose matrices are quantised already stays as it
-// is.
-void balance(const AttentionSpec& spec, LayerWeights& weights);
-void balance(const FfnSpec& spec, LayerWeights& weights);
+// Replaces the weights that change. Only attention and FFN layers have any, and not if their
+// matrices are quantised already.
+void balance(const LayerSpec& layer, LayerWeights& weights);
 
 }  // namespace fused_vit

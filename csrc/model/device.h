@@ -25,7 +25,7 @@ struct Stream {
   float* storage;  // the same memory, unless that is the caller's input, which is never written
 
   // If only the next layer reads a stream, its last add may wait: a GPU then does it in that
-  // layer's norm, and saves a pass. Every primitive that reads a stream finishes it first.
+  // layer's norm, and saves a pass. A primitive finishes it when it gets that stream as its `in`.
   bool may_defer = false;
   typename Types::PendingAdd pending{};
 
@@ -78,7 +78,7 @@ class Primitives {
   virtual void normalize(Stream<Types>& in, TokenRange keep, const NormView& norm,
                          Stream<Types>& out) = 0;
 
-  // activation(linear(in))
+  // activation(linear(in)). Both linear layers have the same role.
   virtual Operand multiply(const Operand& in, const Linear& linear, Activation activation,
                            const Linear& reader) = 0;
   // out = residual + linear(in). `residual` is null, or has the shape of `out` and may be it.

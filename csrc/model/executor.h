@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "model/balance.h"
 #include "model/layers.h"
 #include "model/model.h"
 
@@ -19,6 +20,7 @@ class Executor final : public Model {
       std::shared_ptr<const Layer<Types>> layer = borrow(identity, source.donors);
       if (!layer) {
         LayerWeights weights(program(), spec, source.weights);
+        balance(spec, weights);
         layer = std::visit(LayerFactory<Types>{{*device_, weights}}, spec.details);
       }
       layers_.push_back({layer, identity});

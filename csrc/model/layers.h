@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "model/balance.h"
 #include "model/device.h"
 
 namespace fused_vit {
@@ -103,14 +102,8 @@ class AttentionLayer final : public Layer<Types> {
 
  private:
   static LinearWeights qkv_weights(const AttentionSpec& spec, const LayerWeights& weights) {
-    const int dim = spec.qkv.inputs;
     LinearWeights qkv = weights.linear(spec.qkv);
-    const std::vector<float> q_bias = weights.floats(spec.q_bias, dim);
-    const std::vector<float> v_bias = weights.floats(spec.v_bias, dim);
-    for (int i = 0; i < dim; ++i) {
-      qkv.bias[i] += q_bias[i];
-      qkv.bias[2 * dim + i] += v_bias[i];
-    }
+    qkv.bias = weights.qkv_bias(spec);
     return qkv;
   }
 
@@ -216,14 +209,8 @@ struct LayerFactory {
   using Result = std::shared_ptr<const Layer<Types>>;
 
   Result operator()(const EmbedSpec& spec) const { return make<EmbedLayer>(spec, packer); }
-  Result operator()(const AttentionSpec& spec) const {
-    balance(spec, packer.weights);
-    return make<AttentionLayer>(spec, packer);
-  }
-  Result operator()(const FfnSpec& spec) const {
-    balance(spec, packer.weights);
-    return make<FfnLayer>(spec, packer);
-  }
+  Result operator()(const AttentionSpec& spec) const { return make<AttentionLayer>(spec, packer); }
+  Result operator()(const FfnSpec& spec) const { return make<FfnLayer>(spec, packer); }
   Result operator()(const NormSpec& spec) const { return make<NormLayer>(spec, packer); }
   Result operator()(const PoolSpec& spec) const {
     return spec.mean ? make<MeanLayer>() : make<NormLayer>(std::nullopt, packer);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/thread_pool.h"
+
 namespace fused_vit {
 namespace {
 
@@ -29,8 +31,8 @@ size_t Model::workspace_bytes(const Schedule& schedule, const fv_call& call, int
 }
 
 Model::Plan Model::plan(const fv_call& call) const {
-  if (call.threads < 1 || call.threads > 1024)
-    refuse("threads must be 1 to 1024, but is ", call.threads, ".");
+  if (call.threads < 1 || call.threads > kMaxThreads)
+    refuse("threads must be 1 to ", kMaxThreads, ", but is ", call.threads, ".");
   Schedule schedule(program_, call);
   const int64_t items = schedule.shapes.items();
   int most_tokens = 1;

@@ -17,8 +17,7 @@ struct ModelSource {
 
   // A layer is not packed again if a donor has one with the same signature and the same versions of
   // its weights. That is how the slices of one model share their memory.
-  std::vector<uint64_t>
-      versions{};  // empty, or a number for each weight that stands for its values
+  std::vector<uint64_t> versions{};  // empty, or one for each weight, to stand for its values
   std::vector<const Model*> donors{};
 };
 

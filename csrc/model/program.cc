@@ -26,7 +26,7 @@ class LayerReader {
     if (kind == "embed") details = embed();
     else if (kind == "attention") details = attention(block_bits);
     else if (kind == "ffn") details = ffn(block_bits);
-    else if (kind == "norm") details = norm("");
+    else if (kind == "norm") details = norm("", size("dim"));
     else if (kind == "pool") details = PoolSpec{option<bool>("mean")};
     else if (kind == "linear") details = linear("", /*bits=*/0);
     else if (kind == "batch_norm") details = batch_norm();
@@ -102,8 +102,7 @@ class LayerReader {
     return spec;
   }
 
-  NormSpec norm(const std::string& part) {
-    const int dim = size(part + "dim");
+  NormSpec norm(const std::string& part, int dim) {
     return {dim, weight(part + "weight", {dim}), optional_weight(part + "bias", {dim}),
             option<float>(part + "epsilon")};
   }
@@ -111,8 +110,7 @@ class LayerReader {
   std::optional<NormSpec> optional_norm(int dim) {
     if (!fields_.has("norm.dim")) return std::nullopt;
     expect("norm.dim", dim);
-    return NormSpec{dim, weight("norm.weight", {dim}), optional_weight("norm.bias", {dim}),
-                    option<float>("norm.epsilon")};
+    return norm("norm.", dim);
   }
 
   LinearSpec linear(const std::string& part, int bits) {
@@ -208,6 +206,9 @@ class LayerReader {
       refuse(key, " is weight ", index, ", but the model has ", tensors_.size(), ".");
     const fv_tensor& tensor = tensors_[index];
     const std::string& name = program_.names[index];
+    // Balancing rescales a weight for the one part that it has.
+    if (std::count(layer_.weights.begin(), layer_.weights.end(), index) != 0)
+      refuse(name, " is used twice in one layer.");
     if (shape_of(tensor) != shape) {
       refuse(name, " must have shape ", to_string(shape), ", but has ", to_string(shape_of(tensor)),
              ".");

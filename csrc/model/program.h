@@ -10,14 +10,12 @@
 
 #include "base/activation.h"
 #include "base/types.h"
+#include "model/limits.h"
 #include "quant/precision.h"
 
 namespace fused_vit {
 
 constexpr int kFormat = 2;
-constexpr int kMaxHeadSize = 128;
-constexpr int kMaxTokens = 1 << 16;  // a 4096x4096 image in 16x16 patches
-constexpr int kMaxSide = 1 << 20;    // of a weight; keeps sums and small multiples inside an int
 
 // A place in the model's list of weights.
 using WeightIndex = int;

@@ -11,7 +11,7 @@ struct Value {
   int in = 0, other = 0;  // the values that it is made from
   std::optional<Location> location{};
   int readers = 0;
-  int last_reader = 0;  // as the value that this one's last reader makes
+  int last_reader = 0;  // the last value that is made from this one
 };
 
 bool only_changes_the_view(const LayerSpec& layer, const LayerShapes& shapes) {
@@ -25,7 +25,7 @@ std::vector<Value> find_values(const Program& program, const CallShapes& shapes,
                                std::vector<ItemShape>& outputs) {
   std::vector<Value> values(1);
   values[0].location = Location{Location::kInput};
-  std::vector<int> value_after;  // each layer
+  std::vector<int> value_after;  // for each layer, the value that it passes on
   int current = 0;
   for (size_t i = 0; i < program.layers.size(); ++i) {
     const auto& details = program.layers[i].details;
@@ -85,10 +85,12 @@ Schedule::Schedule(const Program& program, const fv_call& call) : shapes(program
       buffer_floats[buffer] = std::max(buffer_floats[buffer], shape.out.floats());
       value.location = Location{Location::kBuffer, static_cast<int>(buffer)};
     }
-    // Not past a view, since a pending add has the rows of the layer that left it.
+    // Not past a view or into another shape, since a pending add has the rows of the layer that
+    // left it.
     const bool may_defer = value.location->kind == Location::kBuffer && value.readers == 1 &&
                            value.last_reader == index + 1 && values[index + 1].in == index &&
-                           values[index + 1].layer == value.layer + 1;
+                           values[index + 1].layer == value.layer + 1 &&
+                           shapes.layers[value.layer + 1].in == shape.out;
     layers.push_back({value.layer, in, *value.location, *values[value.other].location, may_defer});
   }
 }

@@ -117,8 +117,8 @@ ItemShape input_shape(const fv_tensor& input, bool single_rows) {
   if (input.rank == 0 || (!single_rows && input.rank != 3)) return {1, 0, 0};
   const int64_t tokens = single_rows ? 1 : input.shape[1], dim = input.shape[input.rank - 1];
   if (dim < 1 || dim > kMaxSide) return {1, 0, 0};
-  if (tokens < 1 || tokens > kMaxTokens)
-    refuse("There must be 1 to ", kMaxTokens, " tokens, but got ", tokens, ".");
+  if (tokens > kMaxTokens)
+    refuse("There can be up to ", kMaxTokens, " tokens, but got ", tokens, ".");
   return {static_cast<int>(tokens), static_cast<int>(dim), single_rows ? 1 : 2};
 }
 
@@ -134,7 +134,9 @@ CallShapes::CallShapes(const Program& program, const fv_call& call) {
   const bool embeds = std::holds_alternative<EmbedSpec>(program.layers[0].details);
   const bool single_rows =
       std::all_of(program.layers.begin(), program.layers.end(), works_on_single_rows);
-  ItemShape in = embeds ? ItemShape{1, 0, 0} : input_shape(call.input, single_rows);
+  const bool has_no_tokens = !embeds && call.input.rank == 3 && call.input.shape[1] == 0;
+  const bool items_are_rows = single_rows || has_no_tokens;  // of which there then are none
+  ItemShape in = embeds ? ItemShape{1, 0, 0} : input_shape(call.input, items_are_rows);
   for (const LayerSpec& layer : program.layers) {
     // Some of PaddleClas's heads pool a vector again, which takes its channels as the tokens.
     if (std::holds_alternative<PoolSpec>(layer.details) && in.rank == 1) in = {in.dim, 1, 1};
@@ -146,7 +148,7 @@ CallShapes::CallShapes(const Program& program, const fv_call& call) {
   }
   if (!embeds && layers[0].in.rank == 0)
     refuse("This program can't take an input of ", to_string(shape_of(call.input)), ".");
-  batch.assign(call.input.shape, call.input.shape + (single_rows ? call.input.rank - 1 : 1));
+  batch.assign(call.input.shape, call.input.shape + (items_are_rows ? call.input.rank - 1 : 1));
 }
 
 int64_t CallShapes::items() const {

@@ -10,7 +10,8 @@ namespace fused_vit {
 // Of one item of the batch.
 struct ItemShape {
   int tokens, dim;
-  int rank;  // 2: [tokens, dim]. 1: [dim], and tokens is 1. 0: one number.
+  int rank;  // 2: [tokens, dim]. 1: [dim], and tokens is 1. 0: one number, or with a dim of 0
+             // nothing.
 
   int64_t floats() const { return int64_t{tokens} * dim; }
   bool operator==(const ItemShape& o) const {

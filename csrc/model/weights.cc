@@ -62,6 +62,17 @@ Quantized LayerWeights::quantized(const LinearSpec& spec) const {
   return result;
 }
 
+std::vector<float> LayerWeights::qkv_bias(const AttentionSpec& spec) const {
+  const int dim = spec.qkv.inputs;
+  std::vector<float> bias = floats(spec.qkv.bias, 3 * dim);
+  const std::vector<float> q_bias = floats(spec.q_bias, dim), v_bias = floats(spec.v_bias, dim);
+  for (int i = 0; i < dim; ++i) {
+    bias[i] += q_bias[i];
+    bias[2 * dim + i] += v_bias[i];
+  }
+  return bias;
+}
+
 std::vector<float> LayerWeights::score_bias(const AttentionSpec& spec) const {
   std::vector<float> bias;
   for (const PositionBiasSpec& part : spec.position_biases) {

@@ -41,6 +41,8 @@ class LayerWeights {
   // For kNoWeight, `size` times `if_absent`.
   std::vector<float> floats(WeightIndex index, int size, float if_absent = 0) const;
   LinearWeights linear(const LinearSpec& spec) const;
+  // [q | k | v], with the biases that some models keep apart.
+  std::vector<float> qkv_bias(const AttentionSpec& spec) const;
   // [heads, tokens, tokens]: the sum of the layer's position biases. Empty without any.
   std::vector<float> score_bias(const AttentionSpec& spec) const;
 

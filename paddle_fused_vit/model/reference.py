@@ -36,7 +36,7 @@ _DENSITY = np.exp(-(_GRID**2) / 2) / math.sqrt(2 * math.pi)
 
 
 def gelu(x: Array) -> Array:
-    """The erf form, to 1e-11: a second-order Taylor layer from the nearest grid point."""
+    """The erf form, to 1e-11: a second-order Taylor step from the nearest grid point."""
     inside = np.clip(np.nan_to_num(x), -_GRID_REACH, _GRID_REACH)
     nearest = np.rint((inside + _GRID_REACH) / _GRID_STEP).astype(np.intp)
     offset = inside - _GRID[nearest]

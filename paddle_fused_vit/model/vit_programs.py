@@ -45,6 +45,7 @@ def embedding_of(spec: ViTSpec) -> Reading:
 
 def tapped_blocks(indices: int | Iterable[int], depth: int) -> list[int]:
     """As in timm, one number means that many last blocks, and a negative index counts from the end."""
+    indices = indices.tolist() if hasattr(indices, "tolist") else indices  # an array or a tensor
     if not isinstance(indices, Iterable):
         if not 1 <= operator.index(indices) <= depth:
             raise ValueError(f"The model has {depth} blocks, so it can't give the last {indices}.")

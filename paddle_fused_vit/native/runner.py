@@ -41,18 +41,16 @@ def quantize(weight: Array, precision: str) -> tuple[Array, Array]:
 
 
 class PackedProgram:
-    """A program on the CPU. It holds only the packed weights, and shares them with a `donor` that has the same."""
+    """A program on the CPU. It holds only the packed weights."""
 
-    def __init__(
-        self, program: Program, weights: Weights, precision: str, donor: "PackedProgram | None" = None
-    ) -> None:
+    def __init__(self, program: Program, weights: Weights, precision: str, _donor: core.Model | None = None) -> None:
         names, places = packed_weights(program), {name: place for place, name in enumerate(weights)}
         arrays = [np.ascontiguousarray(weights[name]) for name in names]
         self._model: core.Model = core.Model(
             to_text(program, precision),
             list(map(raw, arrays)),
             versions=[places[name] for name in names],
-            donor=donor._model if donor else None,
+            donor=_donor,
         )
         self._outputs = output_names(program)
         positions = positions_of(program)
@@ -70,3 +68,11 @@ class PackedProgram:
         outputs = [np.empty(shape, np.float32) for shape in self._model.plan(call)[0]]
         self._model.run(call, [output.ctypes.data for output in outputs])
         return dict(zip(self._outputs, outputs, strict=True))
+
+
+def pack_together(
+    first: Program, second: Program, weights: Weights, precision: str
+) -> tuple[PackedProgram, PackedProgram]:
+    """Two programs over the same weights, which share the layers that they have in common."""
+    packed = PackedProgram(first, weights, precision)
+    return packed, PackedProgram(second, weights, precision, packed._model)

@@ -1,6 +1,7 @@
 """Fuses single blocks, in a model whose other parts we don't know and leave as they are."""
 
 from functools import cache
+from inspect import signature
 from typing import Any
 
 import paddle
@@ -13,6 +14,7 @@ from ..sources.paddleclas.parts import has_hooks
 from . import custody, graphs
 from .block_reading import BlockReader, named_parts, settings_of
 from .custom_ops import cast, is_float_tensor, untraced
+from .outside_graphs import call_outside_graphs
 from .runner import Packing, ProgramRunner
 
 
@@ -24,7 +26,7 @@ def _structure(block: nn.Layer) -> list[Any]:
         present = isinstance(table, custody.Table) and [
             key for key in table if custody.Slot(table, key).peek() is not None
         ]
-        entries.append((name, table, present, settings_of(part)))
+        entries.append((name, table, present, tuple(part._buffers), settings_of(part)))
         if part is not block:  # whose own hooks run, and whose forward to_static replaces
             entries.append((type(part), "forward" in vars(part), has_hooks(part)))
     return entries
@@ -38,22 +40,21 @@ class FusedBlock:
     """
 
     _stock_class: type[nn.Layer]
+    _input_name: str
+    _defaults: dict[str, Any]  # of the further arguments of its forward, with which it was probed
     _runner: ProgramRunner
     _as_fused: list[Any]
 
-    def forward(self, x: Tensor, *others: Any, **options: Any) -> Any:
-        has_more = any([value is not None for value in (*others, *options.values())])  # noqa: C419 (for to_static)
-        if has_more or not is_float_tensor(x) or x.ndim != 3:
-            notify("A fused block was called with more than plain tokens, so its stock forward runs.")
-            return self._stock_class.forward(self, x, *others, **options)
-        return self._run(x, in_sot_simulation_mode(), custody.replacements)
+    def forward(self, x: Any = None, *others: Any, **options: Any) -> Any:
+        if x is None:
+            x = options.pop(self._input_name, None)
+        if is_float_tensor(x) and x.ndim == 3 and call_outside_graphs(_op_covers, self, others, options):
+            return self._run(x, in_sot_simulation_mode(), custody.replacements)
+        return self._stock_class.forward(self, x, *others, **options)
 
     @untraced
-    def _run(self: Any, x: Tensor, bytecode: bool, replacements: int) -> Tensor:
+    def _run(self, x: Tensor, bytecode: bool, replacements: int) -> Tensor:
         """See Backbone._run_op."""
-        if _structure(self) != self._as_fused:
-            notify("A part of a fused block has a hook or has been changed, so the block's stock forward runs.")
-            return self._stock_class.forward(self, x)
         return cast(self._runner(cast(x, paddle.float32), list(x.shape), bytecode), x.dtype)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -61,9 +62,25 @@ class FusedBlock:
         return _empty_block, (self._stock_class,), vars(self)
 
 
+def _op_covers(block: Any, others: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    given = dict(zip(block._defaults, others, strict=False)) | options
+    if len(others) > len(block._defaults) or any(
+        value is not block._defaults.get(key, ...) for key, value in given.items()
+    ):
+        notify("A fused block was called with more than plain tokens, so its stock forward runs.")
+        return False
+    if _structure(block) != block._as_fused:
+        notify("A part of a fused block has a hook or has been changed, so the block's stock forward runs.")
+        return False
+    return True
+
+
 @cache
 def _fused_class(stock: Any) -> type[nn.Layer]:
-    return type(f"Fused{stock.__name__}", (FusedBlock, stock), {"_stock_class": stock})
+    _, first, *further = signature(stock.forward).parameters.values()
+    defaults = {parameter.name: parameter.default for parameter in further}
+    members = {"_stock_class": stock, "_input_name": first.name, "_defaults": defaults}
+    return type(f"Fused{stock.__name__}", (FusedBlock, stock), members)
 
 
 def _empty_block(stock: Any) -> nn.Layer:

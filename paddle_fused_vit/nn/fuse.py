@@ -14,6 +14,7 @@ from .block_reading import looks_like_a_block
 from .blockwise import FusedBlock, fuse_blocks
 from .holders import Holder
 from .layer import FusedVisionTransformer
+from .parts import Part
 
 
 def fuse(model: nn.Layer, precision: str = "auto", *, dynamic_img_size: bool = False) -> nn.Layer:
@@ -58,9 +59,9 @@ def fuse(model: nn.Layer, precision: str = "auto", *, dynamic_img_size: bool = F
                 "so there is nothing to fuse."
             )
         )
-    if dynamic_img_size and not whole:
+    if dynamic_img_size and (refusals or not whole):
         raise ValueError(
-            "Only single blocks of this model can be fused, so its own code decides the image size. "
+            "A ViT in this model can't be fused whole, so its own code decides the image size. "
             "Leave out dynamic_img_size."
         )
     if (blocks or refusals) and not only_fused_before:
@@ -85,6 +86,9 @@ def _fuse_vit(vit: nn.Layer, spec: ViTSpec, precision: str, copies: dict[int, An
     parts = {name: state[name] for name in spec.weight_shapes()} | {name: sublayers[name] for name in custom}
     copied = {name: copy.deepcopy(part, copies) for name, part in parts.items()}
     fused = FusedVisionTransformer.from_spec(spec, copied, precision)
+    for name, part in fused.named_sublayers():
+        if isinstance(part, Part) and name in sublayers:  # for a wrapper that also refers to it directly
+            copies[id(sublayers[name])] = part
     # Whatever else the user has hung on the ViT comes along, so that no weight is lost.
     for key in dict.fromkeys(name.partition(".")[0] for name in state):
         if not hasattr(fused, key):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import paddle
+from paddle.jit.dy2static.program_translator import StaticFunction
 from paddle.nn.layer.layers import HookRemoveHelper
 
 from ..model.layers import INDEX_SUFFIX
@@ -55,7 +56,8 @@ class Holder(paddle.nn.Layer):
         swaps_weight = value is not None and any(
             name in vars(self).get(table, ()) for table in ("_parameters", "_buffers")
         )
-        if not (swaps_weight or name == "training" or (name.startswith("_") and name != "_epsilon")):
+        is_traced = name == "forward" and isinstance(value, StaticFunction)
+        if not (swaps_weight or is_traced or name == "training" or (name.startswith("_") and name != "_epsilon")):
             self._refuse_if_frozen(name)
         super().__setattr__(name, value)
 

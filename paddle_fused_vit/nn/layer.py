@@ -115,6 +115,7 @@ class FusedVisionTransformer(Backbone):
         return False
 
     def forward(self, x: Tensor) -> Tensor:
+        """The head is in Paddle layers here, not in the program, so that it can be replaced and trained."""
         spec = self.spec
         features = self._call(self._pool, self._read(x, spec.head_readout or spec.readout))
         if "dist_token" in spec.prefix_tokens:

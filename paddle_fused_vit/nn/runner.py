@@ -53,9 +53,9 @@ class ProgramRunner:
         self.program, self.packing = program, packing
         self._slots = {str(name): _slot(root, name) for name in packed_weights(program)}
         self._custody = Custody(self._slots.values())
-        # For each layer that can be quantised, the attn or mlp that holds its first matrix.
+        # For each layer that can be quantised, the sublayers of its block: that of NAME.attn.qkv.weight.
         self._homes = [
-            (layer, _owner(root, next(iter(matrices_of(layer).values())).weight.split(".")[:-2]))
+            (layer, _owner(root, next(iter(matrices_of(layer).values())).weight.split(".")[:-3])._sub_layers)
             for layer in program
             if isinstance(layer, Attention | Ffn)
         ]
@@ -80,7 +80,8 @@ class ProgramRunner:
         """Pins what this program was last packed to, and frees its weights. Slices of it can still run."""
         self.packing.dropped = dropped.Dropped(list(self._slots), self._custody)
         for _, home in self._homes:
-            home._sub_layers.pop(STORED, None)
+            for key in [key for key in home if key.startswith(STORED)]:
+                del home[key]
 
     def _arguments(self, may_be_saved: bool) -> tuple[list[Tensor], str]:
         precision, pinned = self.packing.precision, self.packing.dropped

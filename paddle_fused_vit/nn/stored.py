@@ -12,7 +12,7 @@ from ..native.runner import balanced, quantize, without_position_biases
 from . import glue
 from .custody import Custody, Slot, Table
 
-STORED = "_stored"  # the name of a StoredWeights among the sublayers of an attn or mlp
+STORED = "_stored_"  # starts the names of the StoredWeights among a block's sublayers
 _numbers = count()
 
 
@@ -85,12 +85,13 @@ class StoredWeights(paddle.nn.Layer):
 
 
 def stored_weights(
-    home: paddle.nn.Layer, layer: Attention | Ffn, slots: Mapping[str, Slot], precision: str
+    sublayers: dict[str, paddle.nn.Layer], layer: Attention | Ffn, slots: Mapping[str, Slot], precision: str
 ) -> dict[str, paddle.Tensor]:
-    """What the op takes for with_codes(layer), but for position biases. They are kept in a sublayer of `home`."""
-    table = home._sub_layers[STORED].table if STORED in home._sub_layers else None
+    """What the op takes for with_codes(layer), but for position biases. They are kept among its block's `sublayers`."""
+    key = STORED + type(layer).__name__.lower()
+    table = sublayers[key].table if key in sublayers else None
     if table is None or table.precision != precision:
         table = QuantizedTable(layer, slots, precision)
-        home._sub_layers[STORED] = StoredWeights(table)
+        sublayers[key] = StoredWeights(table)
     table.refresh()
     return {name: table[_key(name)] for name in weights_of(with_codes(without_position_biases(layer)))}

@@ -203,6 +203,7 @@ class StandardGraph:
         op, x = self.op, self.linear(x, *self.affine(layer.fc1))
         if layer.activation == "quick_gelu":
             return op("Mul", x, op("Sigmoid", op("Mul", x, self.dtype(1.702))))
+        assert layer.activation == "gelu"
         return op("Mul", op("Mul", x, op("Add", self.erf_of_scaled(x), self.dtype(1))), self.dtype(0.5))
 
     def erf_of_scaled(self, x: str) -> str:

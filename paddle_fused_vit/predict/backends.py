@@ -45,14 +45,12 @@ class CpuBackend(_FusedBackend):
 
     def __init__(self, vit: ViT, precision: str, threads: int | None) -> None:
         from ..native import core
-        from ..native.runner import PackedProgram
+        from ..native.runner import pack_together
 
         super().__init__(vit)
         spec, weights = vit
-        self._output = PackedProgram(vit_program(spec, {"output": output_of(spec)}), weights, precision)
-        self._features = PackedProgram(
-            vit_program(spec, {"output": features_of(spec)}), weights, precision, self._output
-        )
+        programs = [vit_program(spec, {"output": reading}) for reading in (output_of(spec), features_of(spec))]
+        self._output, self._features = pack_together(programs[0], programs[1], weights, precision)
         self._threads = threads
         self.description = "cpu, {} on {}".format(*core.choose(precision))
         self.batch_size = max(4, threads or core.num_threads())

@@ -136,9 +136,11 @@ def test_a_gemm_plan_can_be_printed(base):
         return {key: int(value) for key, _, value in (field.partition("=") for field in fields)}
 
     alone, shared = plan(197, 768, 3072, 1), plan(197, 768, 768, 64)
-    assert alone["mc"] >= 197 and alone["row_blocks"] == alone["row_splits"] == 1
+    assert alone["mc"] >= 197 and alone["row_bands"] == alone["row_splits"] == 1
     assert alone["kc"] * alone["nr"] * 4 <= 16 << 10 and alone["panels"] * alone["nr"] == 3072
-    assert shared["row_blocks"] * shared["row_splits"] * shared["panels"] >= 6 * 64
+    assert shared["row_bands"] * shared["row_splits"] * shared["panels"] >= 6 * 64
+    with pytest.raises(ValueError, match="A product has 1 to"):
+        plan(2**30, 64, 2**24, 1024)
 
 
 def test_workers_fall_asleep(base, set_threads):

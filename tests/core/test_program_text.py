@@ -45,7 +45,8 @@ def build(target, edit=str, spec=PLAIN, results=None, **changed):
         ("layer=output", "layer=resume source=9\nlayer=output", "must be an earlier layer, but is 9"),
         (" fc2.bias=26", "", "blocks.1.mlp.fc2.bias has no place"),
         (" fc2.bias=26", " fc2.bias=99", "fc2.bias is weight 99, but the model has 29"),
-        (" fc2.bias=26", " fc2.bias=25", r"blocks.1.mlp.fc2.weight must have shape \[64\]"),
+        (" fc2.bias=26", " fc2.bias=1", r"patch_embed.proj.weight must have shape \[64\]"),
+        (" fc2.bias=26", " fc2.bias=22", "blocks.1.norm2.bias is used twice in one layer"),
         (",norm.bias", "", "names 28 weights, but got 29"),
     ],
 )

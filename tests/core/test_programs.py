@@ -9,7 +9,7 @@ from test_encoder import FAMILIES, ODD, PLAIN, check_results, images_for
 from test_layers import normal
 
 from paddle_fused_vit.model.head import ALL_TOKENS, PATCH_MEAN, HeadLayer, Readout
-from paddle_fused_vit.model.layers import Output
+from paddle_fused_vit.model.layers import Output, Pool
 from paddle_fused_vit.model.program import packed_weights
 from paddle_fused_vit.model.random_weights import random_weights
 from paddle_fused_vit.model.vit_programs import (
@@ -74,6 +74,20 @@ def test_taps_in_any_order_beside_a_readout(target):
     spec = replace(ODD, depth=3, layer_scale=True)
     taps = {"b": Tap(1), "a": Tap(0, norm=True), "again": Tap(1), "read": Reading(Readout()), "first": Tap(0)}
     check_results(target, spec, taps, images_for(spec, 2))
+
+
+def test_a_vector_that_is_pooled_again_after_a_block(target):
+    spec = replace(ODD, layer_scale=True)
+    program, weights, x = (
+        (Pool(True), spec.block_layers(0)[1], Pool(True), Output()),
+        random_weights(spec),
+        normal(9, 5, 42) + 1,
+    )
+    assert_close(target, target.program(program, weights)(x), exact_outputs(target, program, weights, x)[0])
+
+
+def test_attention_over_no_tokens(base):
+    assert base.layer(PLAIN.block_layers(0)[0], random_weights(PLAIN))(normal(2, 0, 64)).shape == (2, 0, 64)
 
 
 def test_blocks_after_the_last_tap_are_left_out():

@@ -71,7 +71,9 @@ def op_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(("indices", "blocks"), [([0, 2], [0, 2]), (2, [1, 2]), ((-1, 1, 1), [2, 1, 1]), ([1], [1])])
+@pytest.mark.parametrize(
+    ("indices", "blocks"), [([0, 2], [0, 2]), (2, [1, 2]), ((-1, 1, 1), [2, 1, 1]), (np.array([1]), [1])]
+)
 def test_intermediates_come_from_one_call(op_calls, name, indices, blocks):
     stock = MODELS[name]()
     fused, streams = pfv.fuse(stock), streams_of(stock, images())
@@ -132,6 +134,18 @@ def test_in_graphs(tmp_path, wrapper, precision):
             assert_same(tuple(graph(images(batch))), tuple(fused(images(batch))), atol=1e-5)
     with pytest.raises(ValueError, match="only Paddle can run|outputs"):
         pfv.load(tmp_path / "model")
+
+
+def test_one_block_can_be_traced():
+    stock, x = small_vit(), paddle.randn([2, 17, 48])
+    assert_same(paddle.jit.to_static(pfv.fuse(stock).blocks[0], full_graph=True)(x), stock.blocks[0](x))
+
+
+def test_a_wrappers_own_reference_to_a_block_stays_that_block():
+    stock = Taps(MODELS["vit"]())
+    stock.last = stock.vit.blocks[2]
+    fused = pfv.fuse(stock)
+    assert fused.last is fused.vit.blocks[2]
 
 
 def test_a_write_shows_in_every_slice():

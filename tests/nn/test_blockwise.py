@@ -6,7 +6,7 @@ import warnings
 
 import paddle
 import pytest
-from helpers import assert_same, images, randomize, small_vit, zoo_module
+from helpers import assert_same, images, python, randomize, small_vit, zoo_module
 from paddle import nn
 from paddle.static import InputSpec
 
@@ -108,7 +108,71 @@ class Adapted(Block):
         return super().forward(x) + self.gate * x
 
 
-@pytest.mark.parametrize("odd", [PostNorm, Windowed, NeedsItsGrid, TanhGelu, Adapted])
+class ClampsItsActivation(Block):
+    def forward(self, x):
+        x = x + self.attn(self.norm1(x))
+        return x + self.mlp.fc2(self.mlp.act(self.mlp.fc1(self.norm2(x))).clip(-10, 10))
+
+
+class KeepsItsResult(Block):
+    def forward(self, x):
+        self.features = super().forward(x)
+        return self.features
+
+
+class MaybeWindowed(Block):
+    window = None
+
+    def forward(self, tokens, scaled=True):
+        size = self.window[0] if self.window else tokens.shape[1]
+        parts = [Block.forward(self, tokens[:, at : at + size]) for at in range(0, tokens.shape[1], size)]
+        return paddle.concat(parts, 1) * (1 if scaled else 2)
+
+
+def test_blocks_of_one_class_that_differ_in_a_setting():
+    stock = blocks(MaybeWindowed, MaybeWindowed)
+    stock[1].window = (32, 32)
+    x = tokens(70)
+    assert_same(fused_by_block(stock, "Fused 1 of the 2")(x), stock(x))
+
+
+def test_a_block_is_called_as_its_own_forward_is():
+    stock, x = blocks(MaybeWindowed), tokens()
+    fused = fused_by_block(stock, "Fused 1")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", Notice)
+        assert_same(fused[0](tokens=x, scaled=True), stock[0](x))
+    with pytest.warns(Notice, match="stock forward runs"):
+        assert_same(fused[0](x, None), stock[0](x, None))
+
+
+def test_blocks_that_share_a_part_in_a_quantised_graph():
+    stock, x = blocks(Block, Block), tokens()
+    stock[1].attn = stock[0].attn
+    fused = fused_by_block(stock, "Fused 2", "int8")
+    assert_same(paddle.jit.to_static(copy.deepcopy(fused), full_graph=True)(x), fused(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_change_under_the_bytecode_mode(when):
+    """In a process of its own, since that mode behaves differently once it has seen a function."""
+    code = """
+import sys, paddle, paddle_fused_vit as pfv
+from paddleclas.ppcls.arch.backbone.model_zoo.vision_transformer import Block
+stock, x = paddle.nn.Sequential(Block(48, 3)), paddle.randn([2, 5, 48])
+stock.eval()
+fused = paddle.jit.to_static(pfv.fuse(stock), full_graph=False)
+if sys.argv[1] == "after":
+    fused(x), fused(x)
+stock[0].attn.scale = fused[0].attn.scale = 9.0
+print(float((fused(x) - stock(x)).abs().max()))
+"""
+    assert float(python(code, when).stdout.split()[-1]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "odd", [PostNorm, Windowed, NeedsItsGrid, TanhGelu, Adapted, ClampsItsActivation, KeepsItsResult]
+)
 def test_a_block_that_computes_anything_else_is_left(odd):
     stock = nn.Sequential(*blocks(Block, QuickGelu), odd(48, 3, qkv_bias=True))
     fused = fused_by_block(stock, "Fused 2 of the 3 blocks of this Sequential")
@@ -123,6 +187,7 @@ CHANGES = {
     "a scale": lambda block: setattr(block.attn, "scale", 1.0),
     "an epsilon": lambda block: setattr(block.norm2, "_epsilon", 1e-3),
     "a layer": lambda block: setattr(block.attn, "proj", copy.deepcopy(randomize(nn.Linear(48, 48)))),
+    "a list": lambda block: setattr(block.attn, "mask", [paddle.ones([1])]),
     "a bias": lambda block: setattr(block.attn.qkv, "bias", None),
     "a forward": lambda block: setattr(block.mlp, "forward", lambda x: x),
     "a hook": lambda block: block.attn.register_forward_post_hook(lambda _, __, out: 2 * out),

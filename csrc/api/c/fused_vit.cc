@@ -141,10 +141,11 @@ fv_status fv_balance(const char* text, const fv_tensor* tensors, int count, floa
     const Program program(text, source.tensors);
     for (const LayerSpec& layer : program.layers) {
       LayerWeights weights(program, layer, source);
-      if (const auto* spec = std::get_if<AttentionSpec>(&layer.details)) balance(*spec, weights);
-      if (const auto* spec = std::get_if<FfnSpec>(&layer.details)) balance(*spec, weights);
+      balance(layer, weights);
       for (const WeightIndex index : layer.weights) {
-        if (out[index]) read_floats(weights[index], 0, element_count(weights[index]), out[index]);
+        if (!out[index]) continue;
+        if (!is_floating(weights[index].dtype)) refuse(program.names[index], " holds no floats.");
+        read_floats(weights[index], 0, element_count(weights[index]), out[index]);
       }
     }
   });
@@ -225,8 +226,11 @@ fv_status fv_measure_ceiling(const char* precision, double* gflops) {
 fv_status fv_gemm_plan(const char* precision, int rows, int inputs, int outputs, int threads,
                        const char** text) {
   return guarded([&] {
-    if (std::min({rows, inputs, outputs, threads}) < 1)
-      refuse("A product's sizes must be positive.");
+    if (std::min({rows, inputs, outputs, threads}) < 1 || threads > kMaxThreads ||
+        std::max({rows, inputs, outputs}) > kMaxSide) {
+      refuse("A product has 1 to ", kMaxSide, " rows, inputs and outputs, and 1 to ", kMaxThreads,
+             " threads.");
+    }
     const cpu::Choice choice = cpu::choose_kernels(parse_precision(precision), FV_FLOAT32, "");
     const cpu::GemmPlan plan(choice.kernels->shape(), {rows, inputs, 0, outputs}, threads);
     *text = (last_text = plan.to_string()).c_str();

@@ -23,6 +23,11 @@ struct Weight {
   bool has_values = true;
 };
 
+inline bool same_layout(const Weight& a, const Weight& b) {
+  return a.view.dtype == b.view.dtype && std::equal(a.view.shape, a.view.shape + a.view.rank,
+                                                    b.view.shape, b.view.shape + b.view.rank);
+}
+
 using Packed = std::shared_ptr<const fv_model>;
 
 // What the core packs from: a program's weights, and the models that may have some of its layers.
@@ -75,6 +80,7 @@ class PackCache : public ProcessWide<PackCache> {
   }
 
   // Keeps what was last packed from this address under a name of its own, past its weights' life.
+  // So forget() the address first, and then run the one program that is meant.
   void pin(const void* address, const std::string& name) {
     std::lock_guard<std::mutex> lock(mutex_);
     for (const Entry& entry : entries_) {
@@ -127,16 +133,15 @@ class PackCache : public ProcessWide<PackCache> {
     bool contradicts(const std::vector<Weight>& others) const {
       return std::find_first_of(weights.begin(), weights.end(), others.begin(), others.end(),
                                 [](const Weight& a, const Weight& b) {
-                                  return a.view.data == b.view.data && a.checksum != b.checksum;
+                                  return a.view.data == b.view.data && same_layout(a, b) &&
+                                         a.checksum != b.checksum;
                                 }) != weights.end();
     }
 
     bool equals(const std::vector<Weight>& others) const {
       return std::equal(weights.begin(), weights.end(), others.begin(),
                         [](const Weight& a, const Weight& b) {
-                          return a.checksum == b.checksum && a.view.dtype == b.view.dtype &&
-                                 std::equal(a.view.shape, a.view.shape + a.view.rank, b.view.shape,
-                                            b.view.shape + b.view.rank);
+                          return a.checksum == b.checksum && same_layout(a, b);
                         });
     }
   };

@@ -31,9 +31,9 @@ struct ScaledRight {
         extent.add({value_at(k), value_at(k + 1), value_at(k + 2), value_at(k + 3)});
       unit = Engine::unit_for(extent, to.padded_depth());
     }
-    const Vec gain = 1.0f / unit;
+    const Vec inverse_unit = 1.0f / unit;
     for (int k = 0; k < to.padded_depth(); k += 2)
-      to.store(engine, k, column, value_at(k) * gain, value_at(k + 1) * gain);
+      to.store(engine, k, column, value_at(k) * inverse_unit, value_at(k + 1) * inverse_unit);
     if constexpr (kScaled<Engine>) {
       store(correction + column, to.correction(column));
       store(scale + column, unit);

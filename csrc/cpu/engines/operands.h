@@ -11,13 +11,13 @@ FUSED_VIT_INLINE Vec add_sums(Vec a, Vec b) {
   return Engine::kInteger ? add_integers(a, b) : a + b;
 }
 
-// The true product is (sum - both corrections) * both scales. Corrections have the type of the
+// The true product is (sum - both corrections) * both units. Corrections have the type of the
 // sums.
 struct RowScale {
-  float correction, scale;
+  float correction, unit;
 };
 
-// Takes both corrections off a sum, and applies the row's scale. The column's is still to come.
+// Takes both corrections off a sum, and applies the row's unit. The column's is still to come.
 template <class Engine>
 FUSED_VIT_INLINE Vec unscale_row(Vec sum, const RowScale& row, const float* column_correction) {
   if constexpr (Engine::kInteger) {
@@ -25,9 +25,9 @@ FUSED_VIT_INLINE Vec unscale_row(Vec sum, const RowScale& row, const float* colu
     if constexpr (Engine::kPaired) product -= bit_cast<Bits>(splat_word(&row.correction));
     if constexpr (Engine::kPaired || Engine::kZeroPoint != 0)
       product -= bit_cast<Bits>(load(column_correction));
-    return to_floats(bit_cast<Ints>(product)) * row.scale;
+    return to_floats(bit_cast<Ints>(product)) * row.unit;
   } else if constexpr (Engine::kPaired) {
-    return (sum - row.correction - load(column_correction)) * row.scale;
+    return (sum - row.correction - load(column_correction)) * row.unit;
   } else {
     return sum;
   }

@@ -33,7 +33,7 @@ class Gemm {
   template <class Epilogue>
   void run(int first_column, int last_column, const Epilogue& epilogue, int threads) const {
     const GemmPlan plan(kShape, {rows_, depth_, first_column, last_column}, threads);
-    parallel_runs(threads, plan.tasks, plan.tasks_in_block, [&](int task, int last_task, int) {
+    parallel_runs(threads, plan.tasks, plan.most_tasks_in_run, [&](int task, int last_task, int) {
       while (task < last_task) {
         const GemmBlock block = plan.take_block(task, last_task);
         if (block.first_row == block.last_row) continue;
@@ -98,8 +98,9 @@ class Gemm {
     }
   }
 
-  // For AMX. Each tile takes the whole depth at once. Meanwhile the vector units, which would idle,
-  // run the epilogue of the previous tile and fetch the next panel.
+  // For AMX on weights that need no widening. Each tile takes the whole depth at once. Meanwhile
+  // the vector units, which would idle, run the epilogue of the previous tile and fetch the next
+  // panel.
   template <class Epilogue>
   static void multiply_overlapped(const Gemm gemm, const GemmBlock block, const Epilogue epilogue) {
     alignas(kCacheLine) float both_sums[2][kMr * kNr];

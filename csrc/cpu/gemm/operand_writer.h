@@ -80,7 +80,7 @@ class OperandWriter {
         kBuffersRows ? static_cast<void*>(float_rows_ + row * stride_ + k) : left.at(row, k), 1);
   }
 
-  // How many to finish at once: their floats stay in L1 between its two sweeps.
+  // How many rows finish() should take, so that their floats stay in L1 from measuring to encoding.
   int rows_at_once() const { return std::clamp(4096 / left.padded_depth(), 1, kLanes); }
 
   // Completes `rows` rows from `first_row` on. Their buffered floats were stored as rows `slot` and

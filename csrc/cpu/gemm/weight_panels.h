@@ -37,8 +37,8 @@ class WeightPanels {
         bias(scale + padded(linear.outputs)),
         correction(bias + padded(linear.outputs)),
         steps(ceil_div(linear.inputs, kStepDepth)),
-        gain_(correction + padded(linear.outputs)),
-        data_(reinterpret_cast<char*>(gain_ + padded(linear.outputs))) {}
+        inverse_unit_(correction + padded(linear.outputs)),
+        data_(reinterpret_cast<char*>(inverse_unit_ + padded(linear.outputs))) {}
 
   template <class T = Element>
   FUSED_VIT_INLINE T* at(unsigned column, int step) const {
@@ -72,7 +72,7 @@ class WeightPanels {
                       reinterpret_cast<float*>(out.group(0, step * kStepDepth)) + j);
         } else {
           decode(column + j, first_step + step,
-                 kWidensToIntegers ? load(gain_ + column + j) : splat(1),
+                 kWidensToIntegers ? load(inverse_unit_ + column + j) : splat(1),
                  [&](int k, Vec even, Vec odd) __attribute__((always_inline)) {
                    out.store(engine, step * kStepDepth + k, j, even, odd);
                  });
@@ -105,9 +105,9 @@ class WeightPanels {
     }
   }
 
-  // Calls emit(k, row k, row k + 1) down one step of kLanes columns. `gain` is for 4 bits.
+  // Calls emit(k, row k, row k + 1) down one step of kLanes columns. `inverse_unit` is for 4 bits.
   template <class Emit>
-  FUSED_VIT_INLINE void decode(int column, int step, Vec gain, Emit emit) const {
+  FUSED_VIT_INLINE void decode(int column, int step, Vec inverse_unit, Emit emit) const {
     constexpr int kWordCodes = 32 / kBits;
     const float* words = at<float>(column, step) + column % kCols;
     for (int word = 0; word < kCodeWords; ++word) {
@@ -116,8 +116,9 @@ class WeightPanels {
         if constexpr (kBits == 8) return to_floats(bit_cast<Ints>(codes << (24 - 8 * i)) >> 24);
         const Bits line =
             bit_cast<Bits>(load(words + (kCodeWords + word * kWordCodes / kInt4Group) * kCols));
-        return to_floats(bit_cast<Ints>(codes >> 4 * i & 15)) * (bit_cast<Vec>(line << 16) * gain) +
-               bit_cast<Vec>(line & 0xffff0000) * gain;
+        return to_floats(bit_cast<Ints>(codes >> 4 * i & 15)) *
+                   (bit_cast<Vec>(line << 16) * inverse_unit) +
+               bit_cast<Vec>(line & 0xffff0000) * inverse_unit;
       };
 #pragma GCC unroll 4
       for (int i = 0; i < kWordCodes; i += 2) emit(word * kWordCodes + i, value(i), value(i + 1));
@@ -127,7 +128,7 @@ class WeightPanels {
   void set_unit(int column, const Extent& extent) const {
     const Vec unit = Engine::unit_for(extent, steps * kStepDepth);
     store(scale + column, load(scale + column) * unit);
-    store(gain_ + column, 1.0f / unit);
+    store(inverse_unit_ + column, 1.0f / unit);
   }
 
   void prepare_widening(const Engine& engine, int first, int count) const {
@@ -170,8 +171,8 @@ class WeightPanels {
       for (int j = 0; j < count; j += kLanes) set_unit(first + j, extents[j / kLanes]);
     }
     read_all([&](int k, int column, Vec even, Vec odd) {
-      const Vec gain = kScaled<Engine> ? load(gain_ + column) : splat(1);
-      right.store(engine, k, column, even * gain, odd * gain);
+      const Vec inverse_unit = kScaled<Engine> ? load(inverse_unit_ + column) : splat(1);
+      right.store(engine, k, column, even * inverse_unit, odd * inverse_unit);
     });
     for (int column = first; column < first + count; column += kLanes)
       store(correction + column, right.correction(column));
@@ -204,7 +205,7 @@ class WeightPanels {
     }
   }
 
-  float* const gain_;  // 1 / unit
+  float* const inverse_unit_;
   char* const data_;
 };
 

@@ -45,12 +45,16 @@ class ColumnEpilogue {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) sums[i] = sums[i] * scale_[i] + bias_[i];
     }
-    if (epilogue_.activates && epilogue_.activation == Activation::kGelu) {
+    if (!epilogue_.activates) return sums;
+    switch (epilogue_.activation) {
+      case Activation::kGelu:
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) sums[i] = gelu(sums[i]);
-    } else if (epilogue_.activates) {
+        for (int i = 0; i < kChunk; ++i) sums[i] = gelu(sums[i]);
+        break;
+      case Activation::kQuickGelu:
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) sums[i] = quick_gelu(sums[i]);
+        for (int i = 0; i < kChunk; ++i) sums[i] = quick_gelu(sums[i]);
+        break;
     }
     return sums;
   }

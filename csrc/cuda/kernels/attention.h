@@ -4,6 +4,7 @@
 #include "base/activation.h"
 #include "base/arithmetic.h"
 #include "cuda/kernels/chunk.h"
+#include "model/limits.h"
 
 namespace fused_vit::cuda {
 
