@@ -245,7 +245,7 @@ void run_block(int count, size_t shared_bytes, bool reversed, const std::functio
 char* shared_memory() { return shared; }
 void sync_block() { wait(Waits::kBlock); }
 
-void note_copy(const void* to, const void* from, int bytes) {
+void note_copy(void* to, const void* from, int bytes) {
   note_access(from, bytes, false, __builtin_return_address(0));
   note_access(to, bytes, true, __builtin_return_address(0));
 }

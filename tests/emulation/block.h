@@ -19,7 +19,7 @@ void run_block(int threads, size_t shared_bytes, bool reversed, const std::funct
 char* shared_memory();
 void sync_block();
 // Called where a vector is copied. Either side may be a register.
-void note_copy(const void* to, const void* from, int bytes);
+void note_copy(void* to, const void* from, int bytes);
 float shuffle_xor(float value, int distance);
 void copy_async(void* to, const void* from, bool valid);
 void commit_copies();

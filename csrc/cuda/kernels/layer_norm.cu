@@ -4,6 +4,7 @@
 #include "base/arithmetic.h"
 #include "cuda/kernels/activation.h"
 #include "cuda/kernels/runtime.h"
+#include "quant/rotation.h"
 
 namespace fused_vit::cuda {
 namespace {
