@@ -77,7 +77,7 @@ std::vector<float> self_check_result(const Choice& choice) {
   return self_check::run_on_host(*make_model(choice, self_check::source(choice.precision)));
 }
 
-// Recursive, since quantised kernels need those of the patch embedding. A forked child starts anew.
+// Recursive, since some kernels need those of the patch embedding. A forked child starts anew.
 struct Verdicts {
   std::recursive_mutex mutex;
   std::map<const Kernels*, bool> of_kernels;
@@ -150,6 +150,7 @@ Choice choose_kernels(Precision precision, fv_dtype weights, const std::string& 
 }
 
 const Kernels& embedding_kernels(const Choice& choice) {
+  if (choice.precision == Precision::kBf16x3) return head_kernels();
   if (weight_bits(choice.precision) == 0) return *choice.kernels;
   return *choose_kernels(Precision::kBf16, FV_FLOAT32, "").kernels;
 }

@@ -33,7 +33,7 @@ std::vector<Choice> rank_kernels(Precision precision, fv_dtype weights, size_t m
 // The best, or the one that is named.
 Choice choose_kernels(Precision precision, fv_dtype weights, const std::string& name);
 
-// For the patch embedding, which stays unquantised.
+// For LinearRole::kPatchEmbedding.
 const Kernels& embedding_kernels(const Choice& choice);
 
 // For a head: float32, and not paired, since nothing evens out the sizes of its channels.

@@ -22,7 +22,9 @@ class GpuDevice final : public Device<GpuTypes> {
   PassLimits limits(int) const override { return {size_t{512} << 20, 1 << 16}; }
 
   DeviceLinear pack(const LinearWeights& weights, LinearRole role, int head_size) const override {
-    if (role == LinearRole::kHead) return {context_, Precision::kFp32, weights};
+    const bool exact = role == LinearRole::kHead ||
+                       (role == LinearRole::kPatchEmbedding && precision_ == Precision::kBf16x3);
+    if (exact) return {context_, Precision::kFp32, weights};
     if (role == LinearRole::kQkv)
       return {context_, precision_, weights, head_size, padded_head_size(head_size)};
     return {context_, precision_, weights};

@@ -122,7 +122,7 @@ class Layer {
 
 // Where a linear layer stands, which decides its number format and its padding.
 enum class LinearRole {
-  kPatchEmbedding,  // never quantised
+  kPatchEmbedding,  // never quantised; float32 in bf16x3, since it would make most of that error
   kQkv,
   kAttentionOutput,
   kFfn,

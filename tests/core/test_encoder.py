@@ -5,9 +5,10 @@ import pytest
 from checks import assert_close, exact_outputs
 
 from paddle_fused_vit.model import families
+from paddle_fused_vit.model.arrays import relative_error
 from paddle_fused_vit.model.head import ALL_TOKENS, PATCH_MEAN, Readout
 from paddle_fused_vit.model.random_weights import random_weights
-from paddle_fused_vit.model.vit_programs import TOKENS, Reading, vit_program
+from paddle_fused_vit.model.vit_programs import TOKENS, Reading, patches_program, vit_program
 
 PLAIN = families.vit_spec(
     img_size=(16, 24), patch_size=8, embed_dim=64, depth=2, num_heads=2, mlp_ratio=1.5, qkv_bias=True
@@ -79,6 +80,15 @@ def test_a_batch_in_which_threads_take_whole_images(base, set_threads):
 
 def test_one_token_of_one_image(target):
     check(target, replace(PLAIN, depth=1), Readout(), images_for(PLAIN, 1))
+
+
+def test_bf16x3_embeds_patches_in_float32(base):
+    """In three products, this one layer would take a real ViT-B past the bound on some photographs."""
+    weights, images, program = random_weights(PLAIN), images_for(PLAIN), patches_program(PLAIN)
+    for _, kernel in base.core.choices("bf16x3", "float32", base.device):
+        target = replace(base, precision="bf16x3", kernel=kernel)
+        (expected,) = exact_outputs(target, program, weights, images)
+        assert relative_error(target.program(program, weights)(images), expected) < 5e-7, kernel
 
 
 def test_empty_batch(base):
