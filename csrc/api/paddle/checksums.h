@@ -3,25 +3,18 @@
 
 #include <typeinfo>
 
+#include "api/paddle/device.h"
 #include "api/paddle/pack_cache.h"
 #include "api/paddle/seals.h"
-#include "api/paddle/tensors.h"
 
 namespace fused_vit {
 
-inline phi::Place place_of_weights(const std::vector<Tensor>& tensors) {
-  if (tensors.empty() || !tensors.front().initialized()) {
-    PADDLE_THROW(common::errors::InvalidArgument("The weights have no values."));
-  }
-  return tensors.front().place();
-}
-
 // Without their checksums.
-inline std::vector<Weight> weights_of(const std::vector<Tensor>& tensors, const phi::Place& place) {
+inline std::vector<Weight> weights_of(const std::vector<Tensor>& tensors, const Device& device) {
   std::vector<Weight> weights;
   weights.reserve(tensors.size());
   for (const Tensor& tensor : tensors) {
-    const fv_tensor view = view_of(tensor, "A weight", place);
+    const fv_tensor view = view_of(tensor, "A weight", device.place());
     weights.push_back({view, dense(tensor).Holder(), 0});
   }
   return weights;
@@ -37,23 +30,23 @@ inline uint64_t* words_of(const Tensor& tensor) {
   return static_cast<uint64_t*>(dense(tensor).data());
 }
 
-// One int64 for each view, at `place`. A GPU only queues the work.
-inline Tensor read_checksums(const std::vector<fv_tensor>& views, const phi::Place& place) {
-  const Tensor sums = empty(views.size(), DataType::INT64, place);
-  check(fv_checksum(views.data(), static_cast<int>(views.size()), words_of(sums), place_of(place)));
+// One int64 for each view, on the device. A GPU only queues the work.
+inline Tensor read_checksums(const std::vector<fv_tensor>& views, const Device& device) {
+  const Tensor sums = device.empty(views.size(), DataType::INT64);
+  check(fv_checksum(views.data(), static_cast<int>(views.size()), words_of(sums),
+                    device.core_place()));
   return sums;
 }
 
 // The same weights with their checksums, whatever their seals say. On a GPU this waits.
-inline std::vector<Weight> read_in_full(std::vector<Weight> weights, const phi::Place& place) {
-  const Tensor sums = read_checksums(views_of(weights), place).copy_to(phi::CPUPlace(), true);
+inline std::vector<Weight> read_in_full(std::vector<Weight> weights, const Device& device) {
+  const Tensor sums = device.to_host(read_checksums(views_of(weights), device));
   for (size_t i = 0; i < weights.size(); ++i) weights[i].checksum = words_of(sums)[i];
   return weights;
 }
 
 // With `in_predictor`, they are a predictor's own, which nobody has been given a way to.
-inline void fill_checksums(std::vector<Weight>& weights, const phi::Place& place,
-                           bool in_predictor) {
+inline void fill_checksums(std::vector<Weight>& weights, const Device& device, bool in_predictor) {
   std::vector<Weight> unknown;
   std::vector<std::pair<Weight*, std::shared_ptr<Seal>>> waiting;
   for (Weight& weight : weights) {
@@ -67,7 +60,7 @@ inline void fill_checksums(std::vector<Weight>& weights, const phi::Place& place
     waiting.emplace_back(&weight, seal);
   }
   if (unknown.empty()) return;
-  unknown = read_in_full(std::move(unknown), place);
+  unknown = read_in_full(std::move(unknown), device);
   for (size_t i = 0; i < unknown.size(); ++i) {
     const auto& [weight, seal] = waiting[i];
     weight->checksum = unknown[i].checksum;

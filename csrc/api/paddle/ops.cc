@@ -92,7 +92,7 @@ std::vector<Tensor> refuse_gradient(const Tensor&, const Tensor&) {
 // Returns 1 for each that it sealed, on the host.
 std::vector<Tensor> seal(const std::vector<Tensor>& weights) {
   return {guarded([&] {
-    const Tensor own = empty(1, DataType::UINT8, place_of_weights(weights));
+    const Tensor own = Device(weights).empty(1, DataType::UINT8);
     const Tensor sealed = empty(weights.size() - 1, DataType::INT64, phi::CPUPlace());
     for (size_t i = 0; i + 1 < weights.size(); ++i) {
       words_of(sealed)[i] = is_unshared(weights[i], weights.back(), own);
@@ -107,9 +107,9 @@ std::vector<Tensor> seal(const std::vector<Tensor>& weights) {
 // On the host.
 std::vector<Tensor> checksums(const std::vector<Tensor>& tensors) {
   return {guarded([&] {
-    const phi::Place place = place_of_weights(tensors);
-    std::vector<Weight> weights = weights_of(tensors, place);
-    fill_checksums(weights, place, /*in_predictor=*/false);
+    const Device device(tensors);
+    std::vector<Weight> weights = weights_of(tensors, device);
+    fill_checksums(weights, device, /*in_predictor=*/false);
     const Tensor sums = empty(weights.size(), DataType::INT64, phi::CPUPlace());
     for (size_t i = 0; i < weights.size(); ++i) words_of(sums)[i] = weights[i].checksum;
     return sums;

@@ -38,7 +38,7 @@ inline Packed pack(const std::string& program, const Ingredients& from, fv_place
 }
 
 // An op has a fixed number of results, so several outputs are stacked along a new first axis.
-inline Tensor run_packed(const fv_model& model, const fv_call& call, const phi::Place& place) {
+inline Tensor run_packed(const fv_model& model, const fv_call& call, const Device& device) {
   const int count = fv_model_output_count(&model);
   std::vector<fv_shape> shapes(count);
   size_t workspace_bytes;
@@ -52,14 +52,13 @@ inline Tensor run_packed(const fv_model& model, const fv_call& call, const phi::
 
   const phi::DDim dims = common::make_ddim(shape);
   // At least one element: Paddle 3.0 refuses an output without memory, even an empty one.
-  Tensor out = empty(std::max<int64_t>(1, common::product(dims)), DataType::FLOAT32, place);
+  Tensor out = device.empty(std::max<int64_t>(1, common::product(dims)), DataType::FLOAT32);
   dense(out).Resize(dims);
   if (out.numel() == 0) return out;
   std::vector<float*> outputs;
   for (int i = 0; i < count; ++i) outputs.push_back(out.data<float>() + out.numel() / count * i);
   Tensor workspace;
-  if (place.GetType() != phi::AllocationType::CPU)
-    workspace = empty(workspace_bytes, DataType::UINT8, place);
+  if (device.is_gpu()) workspace = device.empty(workspace_bytes, DataType::UINT8);
   check(fv_model_run(&model, &call, outputs.data(),
                      workspace.defined() ? workspace.data() : nullptr, workspace_bytes));
   return out;
@@ -67,18 +66,18 @@ inline Tensor run_packed(const fv_model& model, const fv_call& call, const phi::
 
 // The graph itself reads the weights on each replay, and gives NaN if they have changed.
 inline Tensor capture(const std::string& key, std::vector<Weight> weights, const fv_call& call,
-                      const phi::Place& place) {
+                      const Device& device) {
   const Packed model = PackCache::instance().capture(key, weights);
   if (!model) {
     PADDLE_THROW(common::errors::InvalidArgument(
         "Weights can't be packed while a CUDA graph is captured. Run the model once before."));
   }
-  Tensor out = run_packed(*model, call, place);
+  Tensor out = run_packed(*model, call, device);
   uint64_t total = 0;
   for (const Weight& weight : weights) total += weight.checksum;
-  const Tensor sums = read_checksums(views_of(weights), place);
+  const Tensor sums = read_checksums(views_of(weights), device);
   check(fv_spoil_if_changed(words_of(sums), static_cast<int>(weights.size()), total,
-                            out.data<float>(), out.numel(), place_of(place)));
+                            out.data<float>(), out.numel(), device.core_place()));
   return out;
 }
 
@@ -96,25 +95,25 @@ inline Packed find_pinned(const std::string& text, fv_place place) {
 template <class ProgramOf>
 Tensor run(const OpCall& op, const std::string& key, ProgramOf program_of) {
   return guarded([&] {
-    const phi::Place place = place_of_weights(op.weights);
-    const fv_place where = place_of(place);
+    const Device device(op.weights);
+    const fv_place where = device.core_place();
+    const Tensor input = device.fetch(op.input);
+    const Tensor positions = op.positions ? device.fetch(*op.positions) : Tensor();
     fv_call call{};
-    call.input = view_of(op.input, "The input", place);
-    if (op.positions) call.positions = view_of(*op.positions, "pos_embed", place);
+    call.input = view_of(input, "The input", device.place());
+    if (op.positions) call.positions = view_of(positions, "pos_embed", device.place());
     call.threads = fv_num_threads();
     call.stream = where.stream;
-    if (const Packed pinned = find_pinned(key, where)) return run_packed(*pinned, call, place);
+    if (const Packed pinned = find_pinned(key, where)) return run_packed(*pinned, call, device);
 
-    std::vector<Weight> weights = weights_of(op.weights, place);
-    int capturing;
-    check(fv_is_capturing(where, &capturing));
-    if (capturing) return capture(key, weights, call, place);
-    fill_checksums(weights, place, op.vouched);
+    std::vector<Weight> weights = weights_of(op.weights, device);
+    if (device.is_capturing()) return capture(key, weights, call, device);
+    fill_checksums(weights, device, op.vouched);
     const Packed model = PackCache::instance().find(
         key, weights,
         [&](const Ingredients& from) { return pack(program_of(views_of(weights)), from, where); },
-        [&](const std::vector<Weight>& some) { return read_in_full(some, place); });
-    return run_packed(*model, call, place);
+        [&](const std::vector<Weight>& some) { return read_in_full(some, device); });
+    return run_packed(*model, call, device);
   });
 }
 

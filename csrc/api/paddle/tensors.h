@@ -6,11 +6,6 @@
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/core/dense_tensor.h"
 
-#if defined(PADDLE_WITH_CUDA)
-#include "paddle/phi/api/include/context_pool.h"
-#include "paddle/phi/core/cuda_stream.h"
-#endif
-
 namespace fused_vit {
 
 using paddle::DataType;
@@ -42,21 +37,6 @@ inline phi::DenseTensor& dense(const Tensor& tensor) {
   return *static_cast<phi::DenseTensor*>(tensor.impl().get());
 }
 
-inline fv_place place_of(const phi::Place& place) {
-  if (place.GetType() == phi::AllocationType::CPU) return {FV_CPU, nullptr};
-  if (place.GetType() != phi::AllocationType::GPU) {
-    PADDLE_THROW(common::errors::InvalidArgument(
-        "The fused ops run on CPUs and NVIDIA GPUs, but the weights are on %s.",
-        place.DebugString()));
-  }
-#if defined(PADDLE_WITH_CUDA)
-  check(fv_require_cuda(FUSED_VIT_PADDLE_CUDA_MAJOR));
-  return {place.GetDeviceId(), paddle::GetCurrentCUDAStream(place)->raw_stream()};
-#else
-  return {place.GetDeviceId(), nullptr};  // the core has no CUDA either, and says how to get it
-#endif
-}
-
 inline fv_tensor view_of(const Tensor& tensor, const char* role, const phi::Place& place) {
   if (!tensor.defined() || !tensor.is_dense_tensor()) {
     PADDLE_THROW(common::errors::InvalidArgument("%s must be a dense tensor.", role));
@@ -69,8 +49,9 @@ inline fv_tensor view_of(const Tensor& tensor, const char* role, const phi::Plac
   }
   if (tensor.place() != place) {
     PADDLE_THROW(common::errors::InvalidArgument(
-        "%s is on %s, but the model is on %s. Move one of them with to().", role,
-        tensor.place().DebugString(), place.DebugString()));
+        "%s is on %s, but the model is on %s. Move one of them with to(). A static graph also "
+        "needs the model's device to be the current one: see paddle.set_device.",
+        role, tensor.place().DebugString(), place.DebugString()));
   }
   view.data = tensor.data();
   return view;
