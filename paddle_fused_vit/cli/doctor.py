@@ -70,7 +70,7 @@ def _ops() -> str:
     from ..nn import op_cache
 
     _run_tiny_model("cpu")
-    return f"built and tested, in {op_cache.library_path()}"
+    return f"built and tested, in {op_cache.cache_folder()}"
 
 
 def _cuda() -> str:
@@ -80,6 +80,9 @@ def _cuda() -> str:
         raise problem(f"not built, because {facts['no_cuda_because'].rstrip('.')}. For a GPU, see docs/gpu.md.")
     if not installed_version("paddlepaddle-gpu"):
         raise _OptionalError(f"built with CUDA {facts['cuda']}, but paddlepaddle-gpu is not installed")
+    from ..nn import op_cache
+
+    op_cache.open_build(for_gpu=True)  # raises the reason, where loading the ops would settle for the CPU
     _run_tiny_model("gpu")
     return f"built with CUDA {facts['cuda']}, and tested"
 

@@ -20,8 +20,7 @@ def load() -> None:
             return
         if paddle.version.major in ("1", "2"):
             raise RuntimeError(f"The fused ops need Paddle 3.0 or newer, but this is {paddle.__version__}.")
-        path = op_cache.library_path()
-        library = op_cache.open_library(path)
+        path, library = op_cache.open_library()
         library.fused_vit_forget.argtypes = library.fused_vit_unseal.argtypes = [ctypes.c_void_p]
         library.fused_vit_pin.argtypes = [ctypes.c_void_p, ctypes.c_char_p]
         paddle.base.core.load_op_meta_info_and_register_op(str(path))

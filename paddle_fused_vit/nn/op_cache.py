@@ -21,9 +21,11 @@ from platformdirs import user_cache_path
 
 from .. import native
 from ..files import UNFINISHED, replacing
+from ..notice import notify
 
 _PADDLE = Path(paddle.__file__).parent
 _SOURCES = native.FOLDER / "glue"
+# Not -O0: Paddle's GPU headers would then leave references to the CUDA runtime, which is not linked.
 _FLAGS = ["-std=c++17", "-O1", "-fPIC", "-shared", "-w", "-DPADDLE_NO_PYTHON"]
 _PREFIX, _SHARED_MODE = "ops", 0o755  # a container is built by one user and run by another
 
@@ -36,28 +38,31 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
+def _toolkit_headers() -> Path:
+    nvcc = shutil.which("nvcc")
+    toolkits = (os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda")
+    for toolkit in filter(None, toolkits):
+        for folder in (Path(toolkit, "include"), *Path(toolkit).glob("targets/*/include")):  # the second is conda's
+            if (folder / "cuda_runtime.h").exists():
+                return folder
+    raise RuntimeError(
+        "On a GPU the fused ops need CUDA's headers, but none were found. Point CUDA_HOME at the toolkit."
+    )
+
+
 def cuda_flags(major: str) -> list[str]:
     """With PADDLE_WITH_CUDA, Paddle's headers include those of CUDA, cuDNN and the maths libraries.
 
-    The toolkit lacks some of them, but the wheels that paddlepaddle-gpu depends on have them.
+    The toolkit lacks some of them, but the wheels that paddlepaddle-gpu depends on have them. Those also have a part
+    of the runtime's, so they come last. With -I they would hide a toolkit in /usr/include, whatever the order.
     """
-    nvcc = shutil.which("nvcc")
-    toolkits = (os.environ.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda")
-    includes = (Path(toolkit, "include") for toolkit in toolkits if toolkit)
-    include = next((folder for folder in includes if (folder / "cuda_runtime.h").exists()), None)
-    if include is None:
-        raise RuntimeError("The fused ops need CUDA's headers, but none were found. Point CUDA_HOME at the toolkit.")
+    toolkit = _toolkit_headers()
     wheels = [folder for root in sys.path for folder in sorted(Path(root).glob("nvidia/*/include"))]
-    folders = [include, include / "cccl", *wheels]
-    return ["-DPADDLE_WITH_CUDA", f"-DFUSED_VIT_PADDLE_CUDA_MAJOR={major}", *(f"-I{folder}" for folder in folders)]
+    includes = [f"-I{toolkit}", f"-I{toolkit / 'cccl'}", *(f"-idirafter{folder}" for folder in wheels)]
+    return ["-DPADDLE_WITH_CUDA", f"-DFUSED_VIT_PADDLE_CUDA_MAJOR={major}", *includes]
 
 
-def _flags() -> list[str]:
-    on_gpu = paddle.is_compiled_with_cuda() and native.core.cuda_version()
-    return _FLAGS + (cuda_flags(paddle.version.cuda().partition(".")[0]) if on_gpu else [])
-
-
-def library_path() -> Path:
+def library_path(for_gpu: bool = False) -> Path:
     build = (
         paddle.__version__,
         paddle.version.commit,
@@ -65,6 +70,7 @@ def library_path() -> Path:
         native.core.cuda_version(),
         platform.machine(),
         _FLAGS,
+        for_gpu,
     )
     key = hashlib.sha256(repr(build).encode())
     for source in sorted(_SOURCES.rglob("*.*")):  # includes the core's interface
@@ -72,11 +78,12 @@ def library_path() -> Path:
     return cache_folder() / f"{_PREFIX}-paddle{paddle.__version__}-{key.hexdigest()[:16]}.so"
 
 
-def compile_command(output: Path) -> list[str]:
+def compile_command(output: Path, for_gpu: bool) -> list[str]:
     includes = [_SOURCES, _PADDLE / "include", _PADDLE / "include/third_party"]
     return [
         *compiler(),
-        *_flags(),
+        *_FLAGS,
+        *(cuda_flags(paddle.version.cuda().partition(".")[0]) if for_gpu else []),
         *(f"-I{folder}" for folder in includes),
         str(_SOURCES / "api/paddle/ops.cc"),
         f"-o{output}",
@@ -120,24 +127,24 @@ def _open_cached(path: Path) -> ctypes.CDLL | None:
         return None
 
 
-def _compile(output: Path) -> None:
+def _compile(output: Path, for_gpu: bool) -> None:
     if shutil.which(compiler()[0]) is None:
         raise RuntimeError(
             f"The fused ops are compiled on first use, but there is no {compiler()[0]}. "
             "Install g++, or point CXX at a C++17 compiler."
         )
-    result = subprocess.run(compile_command(output), capture_output=True, text=True, errors="replace")
+    result = subprocess.run(compile_command(output, for_gpu), capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise RuntimeError(
             f"The fused ops did not compile against Paddle {paddle.__version__}:\n{result.stderr[-4000:]}"
         )
 
 
-def _build(path: Path) -> ctypes.CDLL:
+def _build(path: Path, for_gpu: bool) -> ctypes.CDLL:
     """Only a library that loads gets into the cache."""
     path.unlink(missing_ok=True)  # one that does not load, and whose mode the new one would get
     with replacing(path) as unfinished:
-        _compile(unfinished)
+        _compile(unfinished, for_gpu)
         unfinished.chmod(_SHARED_MODE)
         try:
             return ctypes.CDLL(str(unfinished))
@@ -149,17 +156,30 @@ def _build(path: Path) -> ctypes.CDLL:
             ) from error
 
 
-def open_library(path: Path) -> ctypes.CDLL:
+def open_build(for_gpu: bool) -> tuple[Path, ctypes.CDLL]:
+    path = library_path(for_gpu)
     try:
         if library := _open_cached(path):
-            return library
+            return path, library
         _make_folder(path.parent)
         with FileLock(path.with_name(f"{_PREFIX}-build.lock"), mode=0o644):
             for left_by_a_killed_build in path.parent.glob(f"{UNFINISHED}*/{_PREFIX}-*"):
                 shutil.rmtree(left_by_a_killed_build.parent, ignore_errors=True)
-            return _open_cached(path) or _build(path)
+            return path, _open_cached(path) or _build(path, for_gpu)
     except OSError as error:
         raise RuntimeError(
             f"Can't read or build the fused ops in {path.parent}: {error.strerror}. "
             "Point FUSED_VIT_CACHE at a folder that you can write to."
         ) from error
+
+
+def open_library() -> tuple[Path, ctypes.CDLL]:
+    """Models on the CPU still run if the build for a GPU fails. The next process tries that again."""
+    if not (paddle.is_compiled_with_cuda() and native.core.cuda_version()):
+        return open_build(for_gpu=False)
+    try:
+        return open_build(for_gpu=True)
+    except RuntimeError as error:
+        opened = open_build(for_gpu=False)
+        notify(f"The fused ops run only on the CPU for now. {error}")
+        return opened

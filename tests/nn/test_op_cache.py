@@ -72,3 +72,15 @@ def test_another_paddle_gets_another_build(monkeypatch):
     before = op_cache.library_path()
     monkeypatch.setattr(paddle.version, "commit", "another")
     assert op_cache.library_path() != before
+
+
+def test_models_on_the_cpu_run_though_the_build_for_a_gpu_fails(tmp_path):
+    on_a_gpu_machine = """import paddle
+from paddle_fused_vit.nn import op_cache
+paddle.is_compiled_with_cuda, paddle.version.cuda = lambda: True, lambda: "13.0"
+op_cache.native.core.cuda_version = lambda: 13000
+op_cache.cuda_flags = lambda major: ["-include", "absent.h"]
+"""
+    result = python(on_a_gpu_machine + USE, FUSED_VIT_CACHE=str(tmp_path))
+    assert result.stdout == "[-1.0, 1.0]\n"
+    assert "run only on the CPU for now" in result.stderr and "absent.h" in result.stderr
