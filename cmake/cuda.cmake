@@ -46,7 +46,8 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 
 add_library(fused_vit_cuda OBJECT ${FUSED_VIT_CUDA_SOURCES})
-target_include_directories(fused_vit_cuda SYSTEM PRIVATE ${CUBLASLT_INCLUDE})
+# The toolkit first: the wheel's folder can also hold a part of another version's runtime headers.
+target_include_directories(fused_vit_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${CUBLASLT_INCLUDE})
 # A static runtime can't clash with Paddle's, and loads on a machine that has no driver.
 target_link_libraries(fused_vit_cuda PUBLIC fused_vit_options CUDA::cudart_static ${CUBLASLT_LIBRARY})
 target_link_libraries(fused_vit_core PRIVATE fused_vit_cuda)
