@@ -51,7 +51,8 @@ fuzz: $(VENV)/.package $(VENV)/.test
 # Needs nvcc 13 and no GPU.
 cuda-build: $(VENV)/.package $(VENV)/.test
 	$(INSTALL) --no-deps --target build/nvidia -r requirements/cuda-build.txt
-	$(PYTEST) -m nvcc tests/install/test_cuda_build.py
+	$(INSTALL) --no-deps --target build/oldest-paddle paddlepaddle==3.0.0
+	$(PYTEST) -m nvcc tests/install/test_cuda_build.py tests/install/test_gpu_glue.py
 
 # nvcc 13 has dropped V100s, so this takes nvcc 12 from conda-forge with micromamba.
 cuda-build-sm70: $(VENV)/.test

@@ -81,14 +81,6 @@ def test_it_loads_and_computes_on_a_machine_without_a_gpu(build):
     assert subprocess.check_output([sys.executable, "-c", code], cwd=build) == b"13 True\n"
 
 
-def test_the_ops_gpu_branch_compiles_against_paddle(monkeypatch):
-    from paddle_fused_vit.nn import op_cache
-
-    monkeypatch.syspath_prepend(NVIDIA.parents[1])
-    command = [part for part in op_cache.compile_command(Path(os.devnull)) if not part.startswith(("-l", "-L", "-Wl"))]
-    subprocess.run([*command, "-c", *op_cache.cuda_flags("13")], check=True)
-
-
 def test_without_cublaslt_the_build_is_for_the_cpu_and_says_why(tmp_path):
     hidden = ["-DCUBLASLT_INCLUDE=OFF"]
     assert (
