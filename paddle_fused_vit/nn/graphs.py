@@ -10,7 +10,7 @@ from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 from paddle.jit.pir_translated_layer import PirTranslatedLayer
 from wrapt import wrap_function_wrapper
 
-from . import custody, glue
+from . import custody, glue, mixed_precision
 from .custody import Custody, Slot, Table
 from .stored import QuantizedTable
 
@@ -110,4 +110,5 @@ def install() -> None:
     wrap_function_wrapper(paddle.inference.Predictor, "run", _run_predictor)
     wrap_function_wrapper(paddle.inference.Predictor, "get_input_handle", _get_handle)
     wrap_function_wrapper(paddle.inference.Predictor, "get_output_handle", _get_handle)
+    mixed_precision.install()
     paddle.jit.api._register_save_pre_hook(_before_saving)
