@@ -22,7 +22,7 @@ from ..model.vit_programs import (
 )
 from ..native import core
 from ..runtime import release_free_memory
-from . import any_size, custody, custom_ops, graphs, parameters, parts, summary
+from . import any_size, custody, custom_ops, devices, graphs, parameters, parts, summary
 from .custom_ops import cast, untraced
 from .holders import Holder, HolderList, hold, refuse_change
 from .runner import Packing, ProgramRunner
@@ -94,8 +94,10 @@ class Backbone(nn.Layer):
     def kernel(self) -> tuple[str, str]:
         """The number format and the kernels that run here, such as ("bf16x3", "amx")."""
         weight = self._packing.dropped.anchor() if self._packing.dropped else self.patch_embed.proj.weight
-        device = weight.place.gpu_device_id() if weight.place.is_gpu_place() else -1
-        return core.choose(self.precision, custom_ops.dtype_name(weight), device)
+        return core.choose(self.precision, custom_ops.dtype_name(weight), devices.gpu_of(weight))
+
+    def _any_weight(self) -> Tensor:
+        return self.patch_embed._any_weight()
 
     def repack(self) -> None:
         """Packs the weights again. Only a write through a raw address, kept from before the last call, needs it."""
@@ -105,7 +107,7 @@ class Backbone(nn.Layer):
         """Keeps only the encoder's packed weights. The model and its parts can then be called, and nothing else."""
         if self._packing.dropped:
             return
-        no_images = paddle.zeros([0, *self.spec.input_shape]).to(self.patch_embed.proj.weight.place)
+        no_images = paddle.zeros([0, *self.spec.input_shape])
         self.repack()
         with paddle.no_grad():
             self._run(no_images, "read", list(ALL_TOKENS))
@@ -126,6 +128,9 @@ class Backbone(nn.Layer):
 
     def forward_tokens(self, x: Tensor) -> Tensor:
         """[batch, tokens, dim] after the final norm."""
+        return devices.on_own_device(self, self._tokens, x)
+
+    def _tokens(self, x: Tensor) -> Tensor:
         return cast(self._read(x, ALL_TOKENS), x.dtype)
 
     def forward_intermediates(self, x: Tensor, indices: int | Iterable[int], norm: bool = False) -> list[Tensor]:
@@ -133,6 +138,9 @@ class Backbone(nn.Layer):
 
         One number means that many last blocks. Blocks after the last one that is asked for do not run.
         """
+        return devices.on_own_device(self, self._intermediates, x, indices, norm)
+
+    def _intermediates(self, x: Tensor, indices: int | Iterable[int], norm: bool) -> list[Tensor]:
         blocks = tapped_blocks(indices, self.spec.depth)
         if self._has_hooks():
             streams = self._block_by_block(x, max(blocks) + 1)

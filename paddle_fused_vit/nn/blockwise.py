@@ -14,6 +14,7 @@ from ..sources.paddleclas.parts import has_hooks
 from . import custody, graphs
 from .block_reading import BlockReader, named_parts, settings_of
 from .custom_ops import cast, is_float_tensor, untraced
+from .devices import on_device_of
 from .outside_graphs import call_outside_graphs
 from .runner import Packing, ProgramRunner
 
@@ -55,7 +56,8 @@ class FusedBlock:
     @untraced
     def _run(self, x: Tensor, bytecode: bool, replacements: int) -> Tensor:
         """See Backbone._run_op."""
-        return cast(self._runner(cast(x, paddle.float32), list(x.shape), bytecode), x.dtype)
+        with on_device_of(self._runner.any_weight()):
+            return cast(self._runner(cast(x, paddle.float32), list(x.shape), bytecode), x.dtype)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickle can't find a class that was made at run time by its name."""

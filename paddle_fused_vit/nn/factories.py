@@ -23,6 +23,7 @@ from ..sources.paddleclas import pdparams, published
 from ..sources.paddleclas.pretrained import read as read_pretrained
 from . import graphs, heads, parameters
 from .custom_ops import cast
+from .devices import on_own_device
 from .layer import FusedVisionTransformer
 
 
@@ -55,6 +56,9 @@ class FusedAestheticPredictor(nn.Layer):
         self._scorer = heads.add_layers(self, spec.neck, parts)
 
     def forward(self, x: Tensor) -> Tensor:
+        return on_own_device(self.model, self._forward, x)
+
+    def _forward(self, x: Tensor) -> Tensor:
         y = cast(self.model.forward_features(x), float32)
         for name in self._scorer:
             y = getattr(self, name)(y)

@@ -15,6 +15,7 @@ from ..model.spec import ViTSpec
 from . import custom_ops, heads, parameters
 from .backbone import Backbone
 from .custom_ops import cast
+from .devices import on_own_device
 from .holders import refuse_change
 
 
@@ -115,6 +116,12 @@ class FusedVisionTransformer(Backbone):
         return False
 
     def forward(self, x: Tensor) -> Tensor:
+        return on_own_device(self, self._forward, x)
+
+    def forward_features(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        return on_own_device(self, self._features, x)
+
+    def _forward(self, x: Tensor) -> Tensor:
         """The head is in Paddle layers here, not in the program, so that it can be replaced and trained."""
         spec = self.spec
         features = self._call(self._pool, self._read(x, spec.head_readout or spec.readout))
@@ -127,7 +134,7 @@ class FusedVisionTransformer(Backbone):
         y = self._call(self._neck, y)
         return cast(y, x.dtype) if custom_ops.is_float_tensor(y) else y
 
-    def forward_features(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+    def _features(self, x: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         features = cast(self._call(self._pool, self._read(x, self.spec.readout)), x.dtype)
         return (features[:, 0], features[:, 1]) if "dist_token" in self.spec.prefix_tokens else features
 

@@ -14,6 +14,7 @@ from ..model.layers import Attention, Ffn, Layer, Linear, Norm, Output
 from ..model.program import to_text
 from . import glue
 from .custom_ops import cast, check_input, run_program, untraced
+from .devices import on_device_of
 
 __all__ = ["ffn", "layer_norm", "qkv_attention"]
 
@@ -34,7 +35,8 @@ def _run(layer: Layer, x: Tensor, precision: str, weights: Mapping[str, Tensor |
     glue.load()
     given = {name: weight for name, weight in weights.items() if weight is not None}
     text = _to_text((layer, Output()), precision, tuple(given))
-    return cast(run_program(text, cast(x, float32), list(given.values()), list(x.shape)), x.dtype)
+    with on_device_of(next(iter(given.values()), x)):
+        return cast(run_program(text, cast(x, float32), list(given.values()), list(x.shape)), x.dtype)
 
 
 @untraced

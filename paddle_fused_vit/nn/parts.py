@@ -9,6 +9,7 @@ from paddle.base.dygraph.base import in_sot_simulation_mode
 from ..model.spec import ViTSpec
 from . import any_size, custody, summary
 from .custom_ops import cast, check_input, untraced
+from .devices import on_own_device
 from .holders import Holder
 from .runner import ProgramRunner
 
@@ -19,7 +20,13 @@ _SHARED_BIAS = "the model's shared position bias"
 class Part(Holder):
     _runner: ProgramRunner
 
+    def _any_weight(self) -> Tensor:
+        return self._runner.any_weight()
+
     def forward(self, x: Tensor) -> Any:
+        return on_own_device(self, self._forward, x)
+
+    def _forward(self, x: Tensor) -> Any:
         check_input(x)
         return cast(self._run(cast(x, paddle.float32), in_sot_simulation_mode(), custody.replacements), x.dtype)
 
@@ -65,7 +72,7 @@ class PatchEmbed(Part):
         self.num_patches = spec.grid[0] * spec.grid[1]
         self._dim, self._pads, self._gives_grid = spec.embed_dim, spec.any_size == "pad", spec.foundation
 
-    def forward(self, x: Tensor) -> Any:
+    def _forward(self, x: Tensor) -> Any:
         check_input(x)
         size, images = self.patch_size[0], x
         if self._pads and x.ndim == 4:

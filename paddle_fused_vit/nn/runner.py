@@ -71,6 +71,10 @@ class ProgramRunner:
             raise RuntimeError("A fused layer can't run under paddle.enable_static(). Use paddle.jit.to_static.")
         return run_program(text, x, weights, out_shape, positions, own_weights=True)
 
+    def any_weight(self) -> Tensor:
+        """To tell the device from. No seal breaks, so don't keep it."""
+        return self.packing.dropped.anchor() if self.packing.dropped else self._custody.slots[0].peek()
+
     def forget(self) -> None:
         """Has the next call read and pack the weights again."""
         self.packing.require_weights()

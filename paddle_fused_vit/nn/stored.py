@@ -11,6 +11,7 @@ from ..model.layers import Attention, Ffn, matrices_of, weights_of, with_codes
 from ..native.runner import balanced, quantize, without_position_biases
 from . import glue
 from .custody import Custody, Slot, Table
+from .devices import on_device_of
 
 STORED = "_stored_"  # starts the names of the StoredWeights among a block's sublayers
 _numbers = count()
@@ -43,7 +44,8 @@ class QuantizedTable(Table):
             checksums = glue.run_on_list("fused_vit_checksums", floats)
             state = checksums, [(weight.dtype, weight.shape, str(weight.place)) for weight in floats]
             if self._made_from != state:
-                self._quantize(floats)
+                with on_device_of(floats[0]):
+                    self._quantize(floats)
                 self._made_from = state
             self._current = True
 

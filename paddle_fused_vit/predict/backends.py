@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+import numpy as np
+
 from ..model.arrays import Array, Shape
 from ..model.processing import Processing, to_scores
 from ..model.spec import ViT
@@ -61,7 +63,6 @@ class CpuBackend(_FusedBackend):
 
 class GpuBackend(_FusedBackend):
     def __init__(self, vit: ViT, precision: str, place: str) -> None:
-
         from ..nn.factories import load
 
         super().__init__(vit)
@@ -78,7 +79,8 @@ class GpuBackend(_FusedBackend):
             result = (self._model if through_head else self._model.forward_features)(
                 paddle.to_tensor(images, place=self._place)
             )
-        return (paddle.stack(result, 1) if isinstance(result, tuple) else result).numpy()
+        # Stacked on the host, since Paddle would do it on the current GPU.
+        return np.stack([part.numpy() for part in result], 1) if isinstance(result, tuple) else result.numpy()
 
 
 def _no_gpu_because() -> str | None:
