@@ -38,7 +38,8 @@ def _owner(root: nn.Layer, path: list[str]) -> nn.Layer:
 
 
 def _slot(root: nn.Layer, name: str) -> Slot:
-    *path, key = name.split(".")
+    steps = name.split(".")  # the bytecode mode of Paddle 3.0 mistranslates a starred assignment
+    path, key = steps[:-1], steps[-1]
     owner = _owner(root, path)
     return Slot(owner._buffers if key in owner._buffers else owner._parameters, key)
 
