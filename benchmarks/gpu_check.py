@@ -26,6 +26,7 @@ from paddle_fused_vit.files import write_text  # noqa: E402
 from paddle_fused_vit.model.precision import PRECISIONS  # noqa: E402
 
 DEFAULT_STEPS = ("build", "test", "sanitize", "time")
+TIME_LIMIT = 300  # seconds for a run of the tests, since a kernel can wait for ever
 SANITIZED_TESTS = "test_family and (cae or plain) or several_runs or one_token"
 
 
@@ -75,7 +76,7 @@ class Check:
     def test(self) -> None:
         selection = ["-n", "auto", "--maxprocesses", "8"] if self.real else ["-k", "test_family and plain"]
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
-        subprocess.run(self._pytest(*selection), cwd=ROOT, env=environment, check=True)
+        subprocess.run(self._pytest(*selection), cwd=ROOT, env=environment, check=True, timeout=TIME_LIMIT)
         self.record("test", "passed")
 
     def sanitize(self) -> None:
@@ -87,7 +88,7 @@ class Check:
             sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--print-limit=3"]
             sanitizer += ["--kernel-name", "kns=fused_vit"]
             runs[tool] = subprocess.Popen(sanitizer * self.real + tests, cwd=ROOT, env=environment)
-        if failed := [tool for tool, run in runs.items() if run.wait() != 0]:
+        if failed := [tool for tool, run in runs.items() if run.wait(TIME_LIMIT) != 0]:
             raise RuntimeError(", ".join(failed))
         self.record("sanitize", "passed" if self.real else "not run")
 

@@ -63,6 +63,7 @@ def capture(run: Callable[[], Any]) -> tuple[Callable[[], Any], Any]:
 class Engine:
     def __init__(self, call: Callable[[], Any], logits: Any) -> None:
         self.call, self.logits = call, logits[CHECKED_IMAGES].float().cpu().numpy()
+        self._milliseconds(4)  # by when the core has made its own graph
         self.calls_in_a_round = max(1, int(1e3 * ROUND_SECONDS / self._milliseconds(2)))
 
     def _milliseconds(self, calls: int) -> float:

@@ -55,8 +55,8 @@ def time_sweep(core: Any, sweep: Sweep) -> Iterator[list[dict[str, Any]]]:
             for precision, model in fused.items():
                 run = model.bind(images)
                 engines[f"fused {precision}"] = Engine(*capture(run))
-                if precision == "fp16":
-                    engines["fused fp16, not captured"] = Engine(run, run())
+                if precision.startswith("fp16"):
+                    engines[f"fused {precision}, not captured"] = Engine(run, run())
             rounds = [[engine.time_a_round() for engine in engines.values()] for _ in range(ROUNDS)]
             yield [
                 {

@@ -21,7 +21,7 @@ file(GLOB FUSED_VIT_SOURCES CONFIGURE_DEPENDS ${FUSED_VIT_CSRC}/base/*.cc ${FUSE
      ${FUSED_VIT_CSRC}/model/*.cc ${FUSED_VIT_CSRC}/cpu/*.cc ${FUSED_VIT_CSRC}/api/c/*.cc)
 list(FILTER FUSED_VIT_SOURCES EXCLUDE REGEX "/cpu/(instruction_set|processor)\\.cc$")
 file(GLOB FUSED_VIT_CUDA_SOURCES CONFIGURE_DEPENDS ${FUSED_VIT_CSRC}/cuda/*.cc
-     ${FUSED_VIT_CSRC}/cuda/kernels/*.cu)
+     ${FUSED_VIT_CSRC}/cuda/kernels/*.cu ${FUSED_VIT_CSRC}/cuda/hopper/gemm_plan.cc)
 list(FILTER FUSED_VIT_CUDA_SOURCES EXCLUDE REGEX "/absent\\.cc$")
 
 # These rely on the compiler to vectorise them. The checksum reads any tensor as 32-bit words.

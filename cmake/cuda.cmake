@@ -51,6 +51,20 @@ target_include_directories(fused_vit_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_D
 # A static runtime can't clash with Paddle's, and loads on a machine that has no driver.
 target_link_libraries(fused_vit_cuda PUBLIC fused_vit_options CUDA::cudart_static ${CUBLASLT_LIBRARY})
 target_link_libraries(fused_vit_core PRIVATE fused_vit_cuda)
+
+# Code for sm_90a runs on sm_90 alone, so these kernels are compiled apart.
+string(REPLACE native "${CMAKE_CUDA_ARCHITECTURES_NATIVE}" architectures "${CMAKE_CUDA_ARCHITECTURES}")
+if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.5 AND architectures MATCHES "(^|;)90|^all")
+  add_library(fused_vit_hopper OBJECT csrc/cuda/hopper/gemm.cu csrc/cuda/hopper/attention.cu
+                                      csrc/cuda/hopper/graph.cc csrc/cuda/hopper/tensor_map.cc)
+  set_target_properties(fused_vit_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(fused_vit_hopper PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a>)
+  target_link_libraries(fused_vit_hopper PRIVATE fused_vit_options CUDA::cudart_static)
+  target_link_libraries(fused_vit_core PRIVATE fused_vit_hopper)
+else()
+  message(STATUS "Building without the kernels for the H100, which need nvcc 12.5 and architecture 90.")
+  target_sources(fused_vit_cuda PRIVATE csrc/cuda/hopper/absent.cc)
+endif()
 target_link_options(fused_vit_core PRIVATE LINKER:--exclude-libs,ALL)
 
 cmake_path(GET CUBLASLT_LIBRARY PARENT_PATH cublas_folder)

@@ -71,7 +71,8 @@ def test_cxx_includes_point_one_way():
     for name, others in includes.items():
         folder = name.partition("/")[0]
         assert {other.partition("/")[0] for other in others} <= CXX_MAY_INCLUDE[folder] | {folder}, name
-        assert folder != "cuda" or name.endswith("/ptx.h") or not re.search(r"\basm\b", sources[name]), name
+        if folder == "cuda" and not name.startswith(("cuda/kernels/ptx.h", "cuda/hopper/")):  # the rest is emulated
+            assert not re.search(r"\basm\b", sources[name]), name
         assert name.startswith("api/paddle/") or '#include "paddle/' not in sources[name], name
     TopologicalSorter(includes).prepare()
 

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "base/error.h"
+#include "cuda/kernels/runtime.h"
 
 namespace fused_vit::cuda {
 namespace {
@@ -57,6 +58,11 @@ Cublas::Cublas(int device, size_t workspace_bytes)
 // both operands that is its "TN" form, the only one that it has for int8.
 void Cublas::multiply(const Matrix& left, int rows, const void* weights, const void* bias,
                       const Matrix& out, bool adds, void* workspace, cudaStream_t stream) const {
+  if (Recorder::active) {
+    return Recorder::active->add([=](cudaStream_t later) {
+      multiply(left, rows, weights, bias, out, adds, workspace, later);
+    });
+  }
   const bool integers = left.type == Type::kInt8;
   const int depth = left.stride();
   rows = padded_rows(rows);

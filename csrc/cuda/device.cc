@@ -2,6 +2,7 @@
 #include "cuda/device.h"
 
 #include "cuda/primitives.h"
+#include "cuda/replays.h"
 #include "model/executor.h"
 
 namespace fused_vit::cuda {
@@ -13,7 +14,7 @@ class GpuDevice final : public Device<GpuTypes> {
       : context_(std::move(context)), precision_(precision) {}
 
   std::string name() const override {
-    return join("gpu", context_->device, " route", static_cast<int>(context_->route), " ",
+    return join("gpu", context_->card.device, " route", static_cast<int>(context_->route), " ",
                 name_of(precision_));
   }
 
@@ -42,22 +43,30 @@ class GpuDevice final : public Device<GpuTypes> {
 
   void run(const Layer<GpuTypes>& layer, LayerArguments<GpuTypes>& arguments,
            const Resources& resources) const override {
-    const OnDevice on_device(context_->device);
     GpuPrimitives primitives(*context_, arguments, resources);
     layer.forward(primitives, arguments);
+  }
+
+  void run_pass(const PassKey& key, const std::function<void()>& layers,
+                const Resources& resources) const override {
+    const OnDevice on_device(context_->card.device);
+    const auto stream = static_cast<cudaStream_t>(resources.cuda_stream);
+    if (!context_->wgmma || is_capturing(stream)) return layers();
+    replays_.run(key, layers, stream);
   }
 
  private:
   std::shared_ptr<const Context> context_;  // its layers can outlive it, in other models
   Precision precision_;
+  mutable Replays replays_;
 };
 
 }  // namespace
 
 std::unique_ptr<Model> make_unchecked_model(const ModelSource& source, Precision precision,
-                                            int device, int capability, Route route) {
-  const OnDevice on_device(device);
-  const auto context = std::make_shared<const Context>(device, capability, route);
+                                            const Card& card, Route route) {
+  const OnDevice on_device(card.device);
+  const auto context = std::make_shared<const Context>(card, route);
   return std::make_unique<Executor<GpuTypes>>(std::make_unique<GpuDevice>(context, precision),
                                               source);
 }

@@ -7,6 +7,6 @@ namespace fused_vit::cuda {
 
 // `precision` is never kAuto.
 std::unique_ptr<Model> make_unchecked_model(const ModelSource& source, Precision precision,
-                                            int device, int capability, Route route);
+                                            const Card& card, Route route);
 
 }  // namespace fused_vit::cuda

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <tuple>
 
 #include "base/tensor.h"
 #include "cuda/device.h"
@@ -11,25 +12,21 @@
 namespace fused_vit::cuda {
 namespace {
 
-constexpr const char* kRouteNames[] = {"cuda", "cuda-library", "cuda-large-tiles",
-                                       "cuda-small-tiles"};
+const char* kernel_name(Route route) { return kRouteNames[static_cast<int>(route)]; }
 
-int capability_of(int device) {
-  int major, minor;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
-  return 10 * major + minor;
+// The routes that this one chooses among.
+std::vector<Route> alternatives(Route route, const Card& card, Precision precision) {
+  if (route == Route::kWgmma) return {Route::kWgmmaLarge, Route::kWgmmaMedium, Route::kWgmmaSmall};
+  if (route == Route::kTimed && card.has_tensor_cores() && precision != Precision::kFp32)
+    return {Route::kLibrary, Route::kLargeTiles, Route::kSmallTiles};
+  return {};
 }
 
-std::unique_ptr<Model> model_for(const ModelSource& source, int device, const Choice& choice) {
-  return make_unchecked_model(source, choice.precision, device, capability_of(device),
-                              parse_enum<Route>("kernel", choice.kernel, kRouteNames));
-}
-
-void self_check_route(int device, const Choice& choice, const std::vector<float>& expected) {
-  const OnDevice on_device(device);
-  const Precision precision = choice.precision;
-  const auto model = model_for(self_check::source(precision), device, choice);
+void self_check_route(Card card, Precision precision, Route route,
+                      const std::vector<float>& expected) {
+  const OnDevice on_device(card.device);
+  card.multiprocessors = 2;  // so that even in the tiny model, a block takes several tiles
+  const auto model = make_unchecked_model(self_check::source(precision), precision, card, route);
   fv_call call = self_check::call();
   std::vector<float> actual(expected.size(), NAN);
   const auto pixels = upload(read_floats(call.input)), output = upload(actual);
@@ -41,11 +38,24 @@ void self_check_route(int device, const Choice& choice, const std::vector<float>
   copy(actual.data(), output.get(), actual.size() * sizeof(float));
 
   if (const auto error = self_check::mismatch(actual, expected, precision)) {
-    throw std::runtime_error(join("The ", choice.kernel, " kernels failed their self-check in ",
-                                  name_of(precision), " on GPU ", device,
-                                  ": they differ from the CPU by ", *error,
+    throw std::runtime_error(join("The ", kernel_name(route),
+                                  " kernels failed their self-check in ", name_of(precision),
+                                  " on GPU ", card.device, ": they differ from the CPU by ", *error,
                                   ". Use another precision or the CPU, and please report this."));
   }
+}
+
+void self_check_once(const Card& card, Precision precision, Route route,
+                     const TrustedResult& trusted) {
+  static std::mutex mutex;
+  static std::set<std::tuple<int, Precision, Route>> checked;
+  std::lock_guard<std::mutex> lock(mutex);
+  if (checked.count({card.device, precision, route}) != 0) return;
+  const std::vector<float> expected = trusted(precision);
+  const std::vector<Route> others = alternatives(route, card, precision);
+  if (others.empty()) self_check_route(card, precision, route, expected);
+  for (const Route other : others) self_check_route(card, precision, other, expected);
+  checked.insert({card.device, precision, route});
 }
 
 }  // namespace
@@ -54,13 +64,14 @@ int version() { return CUDART_VERSION; }
 const char* absence() { return ""; }
 
 std::vector<Choice> rank_kernels(Precision precision, fv_dtype weights, int device) {
-  const int capability = capability_of(device);
+  const Card card(device);
+  const int capability = card.capability;
   const int oldest = CUDART_VERSION < 13000 ? 70 : 75;
   if (capability < oldest) {
     refuse("This GPU is sm_", capability, ", but this build needs sm_", oldest, " or newer.",
            capability >= 70 ? " Build with CUDA 12 for it." : " Run the model on the CPU.");
   }
-  const bool tensor_cores = capability >= 80;
+  const bool tensor_cores = card.has_tensor_cores();
   if (precision == Precision::kAuto) {
     // Three bfloat16 products beat float32 where tensor cores are over three times as fast. On the
     // consumer cards of sm_86 and sm_89 they are two to four times, so the data-centre ones only.
@@ -73,32 +84,29 @@ std::vector<Choice> rank_kernels(Precision precision, fv_dtype weights, int devi
     refuse(name_of(precision), " needs a GPU of sm_80 or newer, but this one is sm_", capability,
            ". Use fp16 or fp32.");
   }
-  std::vector<Choice> choices{{precision, kRouteNames[0]}};
-  if (!tensor_cores || precision == Precision::kFp32) return choices;
-  const bool widens = weight_bits(precision) != 0 && precision != Precision::kInt8;
-  for (int route = widens ? 2 : 1; route < 4; ++route)
-    choices.push_back({precision, kRouteNames[route]});
+  std::vector<Route> routes{Route::kTimed};
+  // The wgmma kernels come second until they have passed `make gpu-check`: no emulator runs them.
+  if (card.has_wgmma() && precision != Precision::kFp32) routes.push_back(Route::kWgmma);
+  std::vector<Choice> choices;
+  for (const Route route : routes) {
+    choices.push_back({precision, kernel_name(route)});
+    for (const Route other : alternatives(route, card, precision))
+      choices.push_back({precision, kernel_name(other)});
+  }
   return choices;
 }
 
 std::unique_ptr<Model> make_model(const ModelSource& source, fv_dtype weights, int device,
                                   const TrustedResult& trusted) {
-  const std::vector<Choice> choices = rank_kernels(source.program.precision, weights, device);
-  const Precision precision = choices[0].precision;
-  {
-    static std::mutex mutex;
-    static std::set<std::pair<int, Precision>> checked;
-    std::lock_guard<std::mutex> lock(mutex);
-    if (checked.count({device, precision}) == 0) {
-      const std::vector<float> expected = trusted(precision);
-      // The first choice only picks among the others, if there are any.
-      for (size_t i = choices.size() > 1; i < choices.size(); ++i)
-        self_check_route(device, choices[i], expected);
-      checked.insert({device, precision});
-    }
-  }
+  const Card card(device);
+  const Choice best = rank_kernels(source.program.precision, weights, device)[0];
   const std::string& forced = source.program.kernel;
-  return model_for(source, device, {precision, forced.empty() ? kRouteNames[0] : forced.c_str()});
+  const Route route =
+      parse_enum<Route>("kernel", forced.empty() ? best.kernel : forced, kRouteNames);
+  if (route >= Route::kWgmma && !card.has_wgmma())
+    refuse("The ", forced, " kernels need sm_90, and a build for it with nvcc 12.5 or newer.");
+  self_check_once(card, best.precision, route, trusted);
+  return make_unchecked_model(source, best.precision, card, route);
 }
 
 std::vector<char> download(const fv_tensor& tensor, fv_place place) {

@@ -25,13 +25,13 @@ struct Choice {
   const char* kernel;
 };
 
-// The first picks each product's route by timing. The others force one, for tests and benchmarks.
+// Users get the first. The others force a Route, for tests and benchmarks.
 std::vector<Choice> rank_kernels(Precision precision, fv_dtype weights, int device);
 
 // What a device that is known to work makes of model/self_check.h.
 using TrustedResult = std::function<std::vector<float>(Precision)>;
 
-// The first time for a device and precision, this checks each route against the trusted result.
+// The first time for a device and precision, this checks the route against the trusted result.
 std::unique_ptr<Model> make_model(const ModelSource& source, fv_dtype weights, int device,
                                   const TrustedResult& trusted);
 

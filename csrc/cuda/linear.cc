@@ -2,35 +2,14 @@
 
 #include <algorithm>
 #include <cstring>
-#include <limits>
-#include <tuple>
 #include <utility>
 
 #include "base/arithmetic.h"
 #include "base/thread_pool.h"
+#include "cuda/hopper/hopper.h"
 
 namespace fused_vit::cuda {
 namespace {
-
-class Event {
- public:
-  explicit Event(cudaStream_t stream) {
-    check(cudaEventCreate(&event_));
-    check(cudaEventRecord(event_, stream));
-  }
-  Event(const Event&) = delete;
-  ~Event() { cudaEventDestroy(event_); }
-
-  float since(const Event& start) const {
-    float milliseconds;
-    check(cudaEventSynchronize(event_));
-    check(cudaEventElapsedTime(&milliseconds, start.event_, event_));
-    return milliseconds;
-  }
-
- private:
-  cudaEvent_t event_;
-};
 
 // Quantised models run their patch embedding, and all that is not a weight product, in float16.
 Matrix input_layout(Precision precision, const LinearWeights& linear) {
@@ -43,31 +22,6 @@ Matrix input_layout(Precision precision, const LinearWeights& linear) {
 }
 
 }  // namespace
-
-// The workspace sizes are those that NVIDIA recommends.
-Context::Context(int device, int capability, Route route)
-    : device(device),
-      tensor_cores(capability >= 80),
-      route(route),
-      library(device, capability >= 90 ? 32 << 20 : 4 << 20) {}
-
-Route Context::fastest(const std::array<int, 4>& shape, const std::vector<Route>& routes,
-                       const std::function<void(Route)>& run, cudaStream_t stream) const {
-  std::lock_guard<std::mutex> lock(mutex_);
-  if (const auto known = fastest_.find(shape); known != fastest_.end()) return known->second;
-  if (is_capturing(stream)) return routes[0];
-  constexpr int kRepeats = 3;
-  Route best = routes[0];
-  float best_time = std::numeric_limits<float>::infinity();
-  for (const Route candidate : routes) {
-    run(candidate);  // loads its code
-    const Event start(stream);
-    for (int i = 0; i < kRepeats; ++i) run(candidate);
-    const float time = Event(stream).since(start);
-    if (time < best_time) std::tie(best, best_time) = std::make_pair(candidate, time);
-  }
-  return fastest_[shape] = best;
-}
 
 DeviceLinear::DeviceLinear(std::shared_ptr<const Context> context, Precision precision,
                            const LinearWeights& linear, int group, int group_stride)
@@ -88,7 +42,7 @@ DeviceLinear::DeviceLinear(std::shared_ptr<const Context> context, Precision pre
   scale_ = upload(scale);
   bias_ = upload(bias);
   // cuBLASLt can add a bias itself, if it has the output's type and there is no scale.
-  if (can_add() && input_.planes == 1) {
+  if (library_can_finish() && !uses_wgmma() && input_.planes == 1) {
     Matrix narrow{nullptr, input_.type, outputs_};
     narrow.data = (narrow_bias_ = allocate<char>(narrow.bytes(1))).get();
     run_finish({{{bias_.get(), Type::kFloat32, outputs_}}, narrow, 1}, nullptr);
@@ -134,22 +88,49 @@ void DeviceLinear::pack_codes(const Quantized& quantized, const std::vector<int>
   group_scales_ = upload(group_scales);
 }
 
+const void* DeviceLinear::plain_weights(const Queue& queue) const {
+  if (!widens()) return weights_.get();
+  Matrix widened = input_;
+  widened.data = queue.widened_weights;
+  run_widen({weights_.get(), bits_, group_scales_.get(), widened, outputs_}, queue.stream);
+  return widened.data;
+}
+
 void DeviceLinear::run_library(const Operand& in, const void* bias, const Matrix& out, bool adds,
                                const Queue& queue) const {
-  context_->library.multiply(in.values, in.rows, weights_.get(), bias, out, adds,
+  context_->library.multiply(in.values, in.rows, plain_weights(queue), bias, out, adds,
                              queue.library_workspace, queue.stream);
 }
 
-void DeviceLinear::run_own(const Operand& in, const Epilogue& epilogue, const Matrix& out,
+void DeviceLinear::run_mma(const Operand& in, const Epilogue& epilogue, const Matrix& out,
                            Route route, cudaStream_t stream) const {
   run_gemm({in.values, weights_.get(), bits_, group_scales_.get(), in.rows, epilogue, out},
            route == Route::kLargeTiles, stream);
 }
 
+hopper::GemmPlan DeviceLinear::wgmma_plan(int rows, bool may_split) const {
+  return hopper::plan_gemm({rows, outputs_, static_cast<int>(input_.bytes(1)), may_split},
+                           context_->card.multiprocessors, context_->forced_tiling());
+}
+
+void DeviceLinear::run_wgmma(const Operand& in, const hopper::GemmPlan& plan,
+                             const Epilogue& epilogue, const Matrix& out, bool adds,
+                             const Queue& queue) const {
+  hopper::GemmJob job{};
+  job.left = in.values;
+  job.weights = plain_weights(queue);
+  job.rows = in.rows;
+  job.epilogue = epilogue;
+  job.out = out;
+  job.adds = adds;
+  job.overlaps = !widens();
+  hopper::run_gemm(job, plan, queue.stream);
+}
+
 // `run` must give the same result each time: it is repeated for timing.
-void DeviceLinear::run_best(const Operand& in, int purpose, const std::function<void(Route)>& run,
-                            cudaStream_t stream) const {
-  if (!context_->tensor_cores || input_.type == Type::kFloat32) return run(Route::kLibrary);
+void DeviceLinear::run_best(const Operand& in, TimedShape::Purpose purpose,
+                            const std::function<void(Route)>& run, cudaStream_t stream) const {
+  if (!on_tensor_cores()) return run(Route::kLibrary);
   std::vector<Route> routes{Route::kLargeTiles, Route::kSmallTiles};
   if (suits_library()) routes.insert(routes.begin(), Route::kLibrary);
   if (std::count(routes.begin(), routes.end(), context_->route)) return run(context_->route);
@@ -158,41 +139,72 @@ void DeviceLinear::run_best(const Operand& in, int purpose, const std::function<
 
 Product DeviceLinear::product(void* sums, const float* row_scales) const {
   const bool integers = input_.type == Type::kInt8;
-  return {{sums, integers && suits_library() ? Type::kInt32 : Type::kFloat32, outputs_},
+  const bool integer_sums = integers && suits_library() && !uses_wgmma();
+  return {{sums, integer_sums ? Type::kInt32 : Type::kFloat32, outputs_},
           {integers ? row_scales : nullptr, scale_.get(), bias_.get()}};
 }
 
-void DeviceLinear::multiply(const Operand& in, void* sums, const Queue& queue) const {
-  const Matrix out = product(sums, nullptr).sums;
-  if (suits_library()) return run_library(in, nullptr, out, false, queue);
-  run_best(in, 0, [&](Route route) { run_own(in, {}, out, route, queue.stream); }, queue.stream);
+Product DeviceLinear::multiply(const Operand& in, void* sums, const Queue& queue) const {
+  Product result = product(sums, in.row_scales);
+  if (uses_wgmma()) {
+    const hopper::GemmPlan plan = wgmma_plan(in.rows, /*may_split=*/true);
+    run_wgmma(in, plan, {}, result.sums, /*adds=*/false, queue);
+    result.parts = plan.parts;
+    result.part_rows = in.rows;
+    return result;
+  }
+  const auto run = [&](Route route) {
+    route == Route::kLibrary ? run_library(in, nullptr, result.sums, /*adds=*/false, queue)
+                             : run_mma(in, {}, result.sums, route, queue.stream);
+  };
+  // With nothing to fuse, cuBLASLt loses only where the weights have to be widened for it.
+  suits_library() && !widens() ? run(Route::kLibrary)
+                               : run_best(in, TimedShape::kSums, run, queue.stream);
+  return result;
 }
 
-void DeviceLinear::add_to(const Operand& in, float* stream, const Queue& queue) const {
-  run_library(in, bias_.get(), {stream, Type::kFloat32, outputs_}, true, queue);
+bool DeviceLinear::can_add(int rows) const {
+  if (uses_wgmma()) return wgmma_plan(rows, /*may_split=*/true).parts == 1;
+  return library_can_finish() && rows > 1;
 }
 
+void DeviceLinear::add_to(const Operand& in, float* residual, const Queue& queue) const {
+  const Product result = product(residual, in.row_scales);
+  if (!uses_wgmma()) return run_library(in, bias_.get(), result.sums, /*adds=*/true, queue);
+  run_wgmma(in, wgmma_plan(in.rows, /*may_split=*/false), result.epilogue, result.sums,
+            /*adds=*/true, queue);
+}
+
+// Sums of codes are not yet scaled, and could overflow 16 bits.
 bool DeviceLinear::needs_sums(const Matrix& out) const {
-  return out.type != input_.type || out.planes > 1;
+  return !uses_wgmma() && (rotates() || out.planes > 1);
 }
 
 void DeviceLinear::apply(const Operand& in, std::optional<Activation> activation, const Matrix& out,
                          void* sums, const Queue& queue, const Reader& reader) const {
-  if (!activation && narrow_bias_) return run_library(in, narrow_bias_.get(), out, false, queue);
   Product result = product(sums, in.row_scales);
   result.epilogue.activates = activation.has_value();
   result.epilogue.activation = activation.value_or(Activation::kGelu);
+  if (uses_wgmma()) {
+    run_wgmma(in, wgmma_plan(in.rows, /*may_split=*/false), result.epilogue, out, /*adds=*/false,
+              queue);
+    if (reader) reader({out});
+    return;
+  }
+  if (!activation && narrow_bias_)
+    return run_library(in, narrow_bias_.get(), out, /*adds=*/false, queue);
   if (!needs_sums(out)) result.sums = out;
   const auto run = [&](Route route) {
     if (route == Route::kLibrary) {  // not with cuBLASLt's own GELU, which is the tanh form
-      run_library(in, nullptr, result.sums, false, queue);
+      run_library(in, nullptr, result.sums, /*adds=*/false, queue);
       reader ? reader(result) : run_finish({result, out, in.rows}, queue.stream);
     } else {
-      run_own(in, result.epilogue, out, route, queue.stream);
+      run_mma(in, result.epilogue, out, route, queue.stream);
       if (reader) reader({out});
     }
   };
-  run_best(in, activation ? 1 : 2, run, queue.stream);
+  run_best(in, activation ? TimedShape::kActivatedOperand : TimedShape::kOperand, run,
+           queue.stream);
 }
 
 }  // namespace fused_vit::cuda

@@ -4,34 +4,13 @@
 #include <functional>
 #include <optional>
 
-#include "cuda/cublas.h"
+#include "cuda/context.h"
+#include "cuda/hopper/gemm_plan.h"
 #include "cuda/kernels/runtime.h"
 #include "model/weights.h"
 #include "quant/precision.h"
 
 namespace fused_vit::cuda {
-
-enum class Route { kFastest, kLibrary, kLargeTiles, kSmallTiles };
-
-// What all of a model's linear layers share.
-class Context {
- public:
-  Context(int device, int capability, Route route);
-
-  // The first of `routes` if the stream is being captured and this shape is new. Otherwise the one
-  // that `run` was fastest with, the first time that the shape came.
-  Route fastest(const std::array<int, 4>& shape, const std::vector<Route>& routes,
-                const std::function<void(Route)>& run, cudaStream_t stream) const;
-
-  const int device;
-  const bool tensor_cores;  // sm_80 and newer
-  const Route route;
-  const Cublas library;
-
- private:
-  mutable std::mutex mutex_;
-  mutable std::map<std::array<int, 4>, Route> fastest_;
-};
 
 // The left operand of a product.
 struct Operand {
@@ -43,6 +22,7 @@ struct Operand {
 // Where a product may work.
 struct Queue {
   void* library_workspace;
+  void* widened_weights;  // of DeviceLinear::widened_bytes
   cudaStream_t stream;
 };
 
@@ -58,15 +38,16 @@ class DeviceLinear {
   // Its input's layout, without memory.
   Matrix input() const { return input_; }
   size_t sums_bytes(int rows) const { return sizeof(float) * Cublas::padded_rows(rows) * outputs_; }
+  // Weight-only codes are widened anew for each product, unless our mma kernel takes them.
+  size_t widened_bytes() const { return widens() ? input_.bytes(outputs_) : 0; }
 
   // Leaves 32-bit sums, for the kernel that reads them to finish.
-  void multiply(const Operand& in, void* sums, const Queue& queue) const;
-  Product product(void* sums, const float* row_scales) const;
+  Product multiply(const Operand& in, void* sums, const Queue& queue) const;
 
-  // Whether cuBLASLt can do the whole product with its bias, which add_to needs.
-  bool can_add() const { return !scaled_ && !rotates(); }
-  // stream += in * weights + bias, for float32 rows of outputs() columns in the workspace.
-  void add_to(const Operand& in, float* stream, const Queue& queue) const;
+  // Whether one kernel should do the whole product with its epilogue, which add_to needs.
+  bool can_add(int rows) const;
+  // residual += in * weights + bias, for float32 rows of outputs() columns in the workspace.
+  void add_to(const Operand& in, float* residual, const Queue& queue) const;
 
   // out = activation(in * weights + bias), by way of `sums` if it is needed. With `reader`, that
   // is handed the result instead, and `out` may be passed over.
@@ -79,14 +60,26 @@ class DeviceLinear {
   void pack_floats(const LinearWeights& linear, const std::vector<int>& places);
   void pack_codes(const Quantized& quantized, const std::vector<int>& places,
                   std::vector<float>& scale);
+
+  bool widens() const { return rotates() && input_.type != Type::kInt8; }
+  bool on_tensor_cores() const {
+    return context_->card.has_tensor_cores() && input_.type != Type::kFloat32;
+  }
+  bool uses_wgmma() const { return context_->wgmma && on_tensor_cores(); }
+  bool suits_library() const { return input_.type != Type::kInt8 || Cublas::has_sound_int8(); }
+  bool library_can_finish() const { return !scaled_ && !rotates(); }
+
+  Product product(void* sums, const float* row_scales) const;
+  const void* plain_weights(const Queue& queue) const;  // of the input's type
+  hopper::GemmPlan wgmma_plan(int rows, bool may_split) const;
   void run_library(const Operand& in, const void* bias, const Matrix& out, bool adds,
                    const Queue& queue) const;
-  void run_own(const Operand& in, const Epilogue& epilogue, const Matrix& out, Route route,
+  void run_mma(const Operand& in, const Epilogue& epilogue, const Matrix& out, Route route,
                cudaStream_t stream) const;
-  void run_best(const Operand& in, int purpose, const std::function<void(Route)>& run,
-                cudaStream_t stream) const;
-  bool widens() const { return rotates() && input_.type != Type::kInt8; }
-  bool suits_library() const { return !rotates() || (!widens() && Cublas::has_sound_int8()); }
+  void run_wgmma(const Operand& in, const hopper::GemmPlan& plan, const Epilogue& epilogue,
+                 const Matrix& out, bool adds, const Queue& queue) const;
+  void run_best(const Operand& in, TimedShape::Purpose purpose,
+                const std::function<void(Route)>& run, cudaStream_t stream) const;
 
   std::shared_ptr<const Context> context_;
   Matrix input_;

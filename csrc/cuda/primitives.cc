@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "cuda/hopper/hopper.h"
+
 namespace fused_vit::cuda {
 namespace {
 
@@ -40,8 +42,8 @@ RowJob read_rows(const Product& product, int rows, int width) {
 
 GpuPrimitives::LastProduct::LastProduct(void* scratch, const Stream& result) {
   Arena arena(scratch);
-  sums = arena.take<float>(size_t{1} * Cublas::padded_rows(result.rows()) *
-                           round_up(result.dim, kWidthMultiple));
+  const size_t rows = hopper::rows_of_all_parts(Cublas::padded_rows(result.rows()));
+  sums = arena.take<float>(rows * round_up(result.dim, kWidthMultiple));
   row_scales = arena.take<float>(result.rows());
   bytes = arena.used();
 }
@@ -51,8 +53,12 @@ GpuPrimitives::GpuPrimitives(const Context& context, const LayerArguments<GpuTyp
                              const Resources& resources)
     : context_(context), arena_(resources.scratch), last_(resources.scratch, arguments.out) {
   arena_.take(std::max(last_.bytes, LastProduct(nullptr, arguments.in).bytes));
-  queue_ = {arena_.take(context.library.workspace_bytes()),
-            static_cast<cudaStream_t>(resources.cuda_stream)};
+  library_workspace_ = arena_.take(context.library.workspace_bytes());
+  stream_ = static_cast<cudaStream_t>(resources.cuda_stream);
+}
+
+Queue GpuPrimitives::queue_for(const Linear& linear) {
+  return {library_workspace_, arena_.take(linear.widened_bytes()), stream_};
 }
 
 Matrix GpuPrimitives::take(Matrix layout, int rows) {
@@ -61,12 +67,13 @@ Matrix GpuPrimitives::take(Matrix layout, int rows) {
 }
 
 // Also called while counting, so that a call is refused before any of it is queued.
-void GpuPrimitives::launch_rows(const RowJob& job) const {
+void GpuPrimitives::launch_rows(RowJob job) const {
   if (job.width > kMaxRowWidth) {
     refuse("On a GPU, the rows between layers, and those that are quantised, can be ", kMaxRowWidth,
            " wide, but one is ", job.width, ".");
   }
-  if (!arena_.only_counts()) run_rows(job, queue_.stream);
+  job.overlaps = context_.wgmma;
+  if (!arena_.only_counts()) run_rows(job, stream_);
 }
 
 void GpuPrimitives::write_operand(RowJob job, const Linear& reader, const Operand& operand) const {
@@ -104,7 +111,7 @@ Operand GpuPrimitives::gather_patches(const Patches& patches, const Linear& read
   job.patch_size = patches.size;
   job.patches = pixels.values;
   job.start = out.storage;
-  run_embed(job, queue_.stream);
+  run_embed(job, stream_);
   return pixels;
 }
 
@@ -127,12 +134,13 @@ Operand GpuPrimitives::multiply(const Operand& in, const Linear& linear, Activat
   const Matrix activated =
       reader.rotates() ? take({nullptr, Type::kFloat16, linear.outputs()}, in.rows) : out.values;
   void* sums = linear.needs_sums(activated) ? arena_.take(linear.sums_bytes(in.rows)) : nullptr;
+  const Queue queue = queue_for(linear);
   DeviceLinear::Reader then_rotate;
   if (reader.rotates())
     then_rotate = [&](const Product& values) { rotate(values, linear.outputs(), reader, out); };
 
   if (!arena_.only_counts()) {
-    linear.apply(in, activation, activated, sums, queue_, then_rotate);
+    linear.apply(in, activation, activated, sums, queue, then_rotate);
   } else if (then_rotate) {
     then_rotate({});  // checks the width
   }
@@ -141,18 +149,18 @@ Operand GpuPrimitives::multiply(const Operand& in, const Linear& linear, Activat
 
 void GpuPrimitives::multiply_add(const Operand& in, const Linear& linear, const Stream* residual,
                                  Stream& out) {
-  const Product product = linear.product(last_.sums, in.row_scales);
-  RowJob add = read_rows(product, in.rows, out.dim);
+  const Queue queue = queue_for(linear);
+  RowJob add = read_rows(Product{}, in.rows, out.dim);
   add.in = residual ? residual->values : nullptr;
   add.total = out.storage;
   if (arena_.only_counts()) return launch_rows(add);
 
   const bool in_place = out.may_defer && add.in == out.storage;
-  if (in_place && linear.can_add() && linear.outputs() == out.dim && in.rows > 1)
-    return linear.add_to(in, out.storage, queue_);
-  linear.multiply(in, last_.sums, queue_);
+  if (in_place && linear.outputs() == out.dim && linear.can_add(in.rows))
+    return linear.add_to(in, out.storage, queue);
+  add.product = linear.multiply(in, last_.sums, queue);
   if (in_place) {
-    out.pending = product;
+    out.pending = add.product;
   } else {
     launch_rows(add);
   }
@@ -165,7 +173,8 @@ GpuTypes::Qkv GpuPrimitives::project_qkv(Stream& in, const NormView& norm, const
   layout.planes = normed.values.planes > 1 ? 2 : 1;
   const Qkv qkv{take(layout, in.rows()), in.images, in.tokens, normed.values};
   void* sums = linear.needs_sums(qkv.values) ? arena_.take(linear.sums_bytes(in.rows())) : nullptr;
-  if (!arena_.only_counts()) linear.apply(normed, std::nullopt, qkv.values, sums, queue_);
+  const Queue queue = queue_for(linear);
+  if (!arena_.only_counts()) linear.apply(normed, std::nullopt, qkv.values, sums, queue);
   return qkv;
 }
 
@@ -185,8 +194,13 @@ Operand GpuPrimitives::attend(const Qkv& qkv, const AttentionOptions& options,
   job.score_bias = options.score_bias;
   if (arena_.only_counts()) return out;
 
-  const bool on_tensor_cores = context_.tensor_cores && qkv.values.type != Type::kFloat32;
-  (on_tensor_cores ? run_attention : run_attention_fma)(job, queue_.stream);
+  if (context_.wgmma && hopper::suits_attention(job)) {
+    hopper::run_attention(job, context_.card.multiprocessors, stream_);
+  } else if (context_.card.has_tensor_cores() && qkv.values.type != Type::kFloat32) {
+    run_attention(job, stream_);
+  } else {
+    run_attention_fma(job, stream_);
+  }
   if (reader.rotates()) rotate({job.out}, options.heads * options.head_size, reader, out);
   return out;
 }
@@ -202,15 +216,14 @@ void GpuPrimitives::mean(Stream& in, TokenRange keep, Stream& out) {
   job.count = keep.count;
   job.stride = in.tokens;
   job.width = in.dim;
-  run_mean(job, queue_.stream);
+  run_mean(job, stream_);
 }
 
 void GpuPrimitives::map_rows(Stream& in, const RowFunction& function, const Stream& other,
                              Stream& out) {
   if (arena_.only_counts()) return;
   finish_pending(in);
-  run_row_function({function, in.values, other.values, out.storage, in.rows(), in.dim},
-                   queue_.stream);
+  run_row_function({function, in.values, other.values, out.storage, in.rows(), in.dim}, stream_);
 }
 
 }  // namespace fused_vit::cuda

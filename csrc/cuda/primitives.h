@@ -1,7 +1,7 @@
 // The primitives of model/device.h on a GPU: which kernels run, and on which buffers.
 //
 // A layer ends with a product that is added to the stream, in one of three ways:
-//   cuBLASLt adds it       in place, if there is no scale, no padding column and more than one row
+//   the product adds it    in place, if there is no padding column and DeviceLinear::can_add
 //   it stays pending       otherwise in place: the sums wait at the start of the scratch, and the
 //                          next layer's norm adds them on its way
 //   one more kernel        if the result goes elsewhere, or more than the next layer reads it
@@ -61,7 +61,8 @@ class GpuPrimitives final : public Primitives<GpuTypes> {
   };
 
   Matrix take(Matrix layout, int rows);
-  void launch_rows(const RowJob& job) const;
+  Queue queue_for(const Linear& linear);
+  void launch_rows(RowJob job) const;
   void write_operand(RowJob job, const Linear& reader, const Operand& operand) const;
   void rotate(const Product& values, int width, const Linear& reader, const Operand& operand) const;
   void finish_pending(Stream& stream) const;
@@ -69,7 +70,8 @@ class GpuPrimitives final : public Primitives<GpuTypes> {
   const Context& context_;
   Arena arena_;
   LastProduct last_;
-  Queue queue_;
+  void* library_workspace_;
+  cudaStream_t stream_;
 };
 
 }  // namespace fused_vit::cuda

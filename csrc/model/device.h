@@ -8,6 +8,7 @@
 //   PendingAdd  a product that is still to be added to a stream; by default, none
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -142,6 +143,9 @@ struct Resources {
   void* cuda_stream = nullptr;
 };
 
+// The shapes and addresses of a pass. With the same key, a model asks its device for the same work.
+using PassKey = std::vector<int64_t>;
+
 template <class Types>
 class Device {
  public:
@@ -161,6 +165,12 @@ class Device {
                                int threads) const = 0;
   virtual void run(const Layer<Types>& layer, LayerArguments<Types>& arguments,
                    const Resources& resources) const = 0;
+
+  // `layers` calls run() for each layer. A device may instead repeat what it did for that key.
+  virtual void run_pass(const PassKey&, const std::function<void()>& layers,
+                        const Resources&) const {
+    layers();
+  }
 };
 
 }  // namespace fused_vit

@@ -63,6 +63,22 @@ class Executor final : public Model {
 
   void run_pass(const Pass& pass) const override {
     const Resources resources{pass.call.threads, pass.scratch, pass.call.stream};
+    device_->run_pass(key_of(pass), [&] { run_layers(pass, resources); }, resources);
+  }
+
+  // The buffers lie before the scratch, at distances that the shapes decide.
+  static PassKey key_of(const Pass& pass) {
+    const auto address = [](const void* memory) { return reinterpret_cast<intptr_t>(memory); };
+    PassKey key{address(pass.scratch)};
+    for (const float* output : pass.outputs) key.push_back(address(output));
+    for (const fv_tensor& tensor : {pass.call.input, pass.call.positions}) {
+      key.insert(key.end(), {address(tensor.data), tensor.dtype, tensor.rank});
+      key.insert(key.end(), tensor.shape, tensor.shape + tensor.rank);
+    }
+    return key;
+  }
+
+  void run_layers(const Pass& pass, const Resources& resources) const {
     double* const seconds = pass.call.layer_seconds;
     typename Types::PendingAdd pending{};
     for (const ScheduledLayer& next : pass.schedule.layers) {

@@ -20,6 +20,7 @@ def pytest_ignore_collect(collection_path, config):
         "test_program_text.py": ("cpu", "emulated-cpu"),
         "test_scaling.py": ("cpu", "emulated-cpu"),
         "test_self_check.py": ("emulated-cpu",),
+        "test_real_gpu.py": ("gpu",),
         "test_emulated_gpu.py": ("emulated-gpu",),
         "test_emulated_traffic.py": ("emulated-gpu",),
     }

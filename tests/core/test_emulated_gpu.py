@@ -90,6 +90,19 @@ def test_old_cards_are_refused_by_name(base):
         encoder(base, "bf16", TURING)
 
 
+def test_wgmma_is_refused_on_another_card(base):
+    with pytest.raises(ValueError, match="cuda-wgmma kernels need sm_90"):
+        encoder(base, "fp16", kernel="cuda-wgmma")
+
+
+def test_a_few_more_rows_are_not_timed_again(base, state):
+    model = encoder(base, "fp16")
+    model(images_for(PLAIN, 5))
+    before = state.synchronisations
+    model(images_for(PLAIN, 6))
+    assert state.synchronisations == before
+
+
 def test_a_faulty_device_fails_the_self_check_until_it_is_well(base, state):
     state.faulty = 1
     with pytest.raises(RuntimeError, match="failed their self-check in fp16 on GPU 5"):

@@ -17,7 +17,8 @@ target_include_directories(fused_vit_options BEFORE INTERFACE ${CMAKE_CURRENT_LI
 
 set_source_files_properties(${FUSED_VIT_CUDA_SOURCES} PROPERTIES LANGUAGE CXX)
 pybind11_add_module(_emulated NO_EXTRAS ${FUSED_VIT_CSRC}/api/python/module.cc ${FUSED_VIT_SOURCES}
-                    ${FUSED_VIT_CUDA_SOURCES} block.cc cublas_lt.cc device.cc processor.cc traffic.cc)
+                    ${FUSED_VIT_CUDA_SOURCES} ${FUSED_VIT_CSRC}/cuda/hopper/absent.cc
+                    block.cc cublas_lt.cc device.cc processor.cc traffic.cc)
 target_compile_definitions(_emulated PRIVATE FUSED_VIT_MODULE=_emulated)
 target_link_libraries(_emulated PRIVATE fused_vit_options)
 # The models only do arithmetic on checked addresses, and are most of the run time.

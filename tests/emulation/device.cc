@@ -56,7 +56,7 @@ cudaError_t launch(void* kernel, const cudaLaunchConfig_t& config,
   const dim3 grid = config.gridDim;
   const bool fits =
       config.dynamicSmemBytes <= std::max<size_t>(48 << 10, allowed_shared_bytes[kernel]);
-  if (!fits || grid.x == 0 || grid.y == 0 || grid.y > 65535 || grid.z != 1)
+  if (!fits || grid.x == 0 || grid.y == 0 || grid.y > 65535 || grid.z != 1 || config.numAttrs != 0)
     return cudaErrorInvalidValue;
   count_launch(config.stream);
   blockDim = config.blockDim;
@@ -89,8 +89,8 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   if (static_cast<size_t>(device) >= std::size(kCapabilities)) return cudaErrorInvalidDevice;
-  *value = attribute == cudaDevAttrComputeCapabilityMajor ? kCapabilities[device] / 10
-                                                          : kCapabilities[device] % 10;
+  const int values[] = {kCapabilities[device] / 10, kCapabilities[device] % 10, 4};
+  *value = values[attribute];
   return cudaSuccess;
 }
 

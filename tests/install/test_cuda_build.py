@@ -40,7 +40,13 @@ def cuobjdump(build, *options):
 
 
 def test_architectures(build):
-    assert set(re.findall(r"sm_\d+", cuobjdump(build, "--list-elf"))) == {"sm_75", "sm_80", "sm_86", "sm_90"}
+    assert set(re.findall(r"sm_\d+a?", cuobjdump(build, "--list-elf"))) == {
+        "sm_75",
+        "sm_80",
+        "sm_86",
+        "sm_90",
+        "sm_90a",
+    }
     assert set(re.findall(r"sm_\d+", cuobjdump(build, "--list-ptx"))) == {"sm_90"}
 
 
@@ -67,13 +73,23 @@ def test_int8_runs_on_tensor_cores(build):
     assert "IMMA.16832.S8.S8" in cuobjdump(build, "-sass", "-arch", "sm_80")
 
 
+def test_hoppers_products_are_waited_for_once_in_a_batch(build):
+    """Where ptxas can't keep the sums in place, it waits after every instruction, at half the speed."""
+    functions = cuobjdump(build, "-sass", "-arch", "sm_90a").split("Function : ")
+    kernels = [code for code in functions if re.match(r"\S*wgmma_", code)]
+    assert len(kernels) >= 15
+    for code in kernels:
+        assert "UTMALDG" in code
+        assert 2 * code.count("WARPGROUP.DEPBAR") <= len(re.findall(r"[HI]GMMA", code)), code.partition("\n")[0]
+
+
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_90"])
 def test_registers_leave_room_for_16_warps_on_a_multiprocessor(build, architecture):
-    """But for attention on wide heads, whose sums and queries alone take 60 registers or more."""
+    """But for attention on wide heads, whose sums and queries alone take 60 registers or more, and wgmma's tiles."""
     usage = re.findall(r"Function (\S+):\s+REG:(\d+)", cuobjdump(build, "-res-usage", "-arch", architecture))
     assert len(usage) > 30
     crowded = [name for name, registers in usage if 16 * 32 * int(registers) > 1 << 16]
-    assert [name for name in crowded if not re.search(r"attention_kernel.*Li(80|96|128)E", name)] == []
+    assert [name for name in crowded if not re.search(r"attention_kernel.*Li(80|96|128)E|wgmma_gemm", name)] == []
 
 
 def test_it_loads_and_computes_on_a_machine_without_a_gpu(build):

@@ -26,6 +26,21 @@ FUSED_VIT_DEVICE float quick_gelu(float x) {
   return __fdividef(x, 1 + exp2_fast(fminf(x * (-kQuickGeluSlope * kLog2E), 80.0f)));
 }
 
+template <int Count>
+FUSED_VIT_DEVICE void activate(const Epilogue& epilogue, float (&values)[Count]) {
+  if (!epilogue.activates) return;
+  switch (epilogue.activation) {
+    case Activation::kGelu:
+#pragma unroll
+      for (int i = 0; i < Count; ++i) values[i] = gelu(values[i]);
+      break;
+    case Activation::kQuickGelu:
+#pragma unroll
+      for (int i = 0; i < Count; ++i) values[i] = quick_gelu(values[i]);
+      break;
+  }
+}
+
 // An epilogue for one chunk of columns, which serves any number of rows.
 class ColumnEpilogue {
  public:
@@ -45,17 +60,7 @@ class ColumnEpilogue {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) sums[i] = sums[i] * scale_[i] + bias_[i];
     }
-    if (!epilogue_.activates) return sums;
-    switch (epilogue_.activation) {
-      case Activation::kGelu:
-#pragma unroll
-        for (int i = 0; i < kChunk; ++i) sums[i] = gelu(sums[i]);
-        break;
-      case Activation::kQuickGelu:
-#pragma unroll
-        for (int i = 0; i < kChunk; ++i) sums[i] = quick_gelu(sums[i]);
-        break;
-    }
+    activate(epilogue_, sums.values);
     return sums;
   }
 
@@ -64,8 +69,23 @@ class ColumnEpilogue {
   Chunk scale_{}, bias_{};
 };
 
+// Asking for several of the further parts at once takes registers, and saves waiting.
+template <int AtOnce = 1>
 FUSED_VIT_DEVICE Chunk load(const Product& product, int64_t row, int column) {
-  return ColumnEpilogue(product.epilogue, column)(row, load(product.sums, row, column));
+  Chunk sums = load(product.sums, row, column);
+#pragma unroll 1
+  for (int first = 1; first < product.parts; first += AtOnce) {
+    Chunk parts[AtOnce] = {};
+#pragma unroll
+    for (int p = 0; p < AtOnce; ++p) {
+      const int64_t index = (row + (first + p) * product.part_rows) * product.sums.width + column;
+      if (first + p < product.parts)
+        parts[p] = load_aligned(product.sums.data, Type::kFloat32, index);
+    }
+#pragma unroll
+    for (int i = 0; i < AtOnce * kChunk; ++i) sums[i % kChunk] += parts[i / kChunk][i % kChunk];
+  }
+  return ColumnEpilogue(product.epilogue, column)(row, sums);
 }
 
 }  // namespace fused_vit::cuda

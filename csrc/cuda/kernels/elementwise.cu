@@ -1,6 +1,7 @@
 // Kernels that only move and convert values.
 #include "base/arithmetic.h"
 #include "cuda/kernels/activation.h"
+#include "cuda/kernels/codes.h"
 #include "cuda/kernels/runtime.h"
 
 namespace fused_vit::cuda {
@@ -21,6 +22,24 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const PackJob job) {
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) chunk[i] = job.in[int64_t{k + i} * job.outputs + output];
   store(job.out, output, k, chunk);
+}
+
+// A thread takes 8 codes, which in code_position order are a pair from each of four chunks.
+__global__ void __launch_bounds__(kThreads) widen_kernel(const WidenJob job) {
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int groups = job.out.width / 32;
+  const unsigned group = index / 4, output = group / groups;
+  if (output >= static_cast<unsigned>(job.outputs)) return;
+  uint32_t pairs[4];
+  if (job.bits == 8) {
+    widen_codes(static_cast<const uint2*>(job.codes)[index], pairs);
+  } else {
+    widen_codes(static_cast<const uint32_t*>(job.codes)[index],
+                job.group_scales[int64_t{group % groups} * job.outputs + output], pairs);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    static_cast<uint32_t*>(job.out.data)[int64_t{group} * 16 + 4 * i + index % 4] = pairs[i];
 }
 
 // Steps k and up of a patch's [channel][y][x].
@@ -61,7 +80,11 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(const EmbedJob job) {
   }
 }
 
+__global__ void pause_kernel(const unsigned nanoseconds) { __nanosleep(nanoseconds); }
+
 }  // namespace
+
+void run_pause(cudaStream_t stream) { launch(pause_kernel, {dim3(1), kWarp}, stream, 200'000u); }
 
 void run_finish(const FinishJob& job, cudaStream_t stream) {
   launch(finish_kernel, {dim3(job.rows, ceil_div(job.out.width, kThreads * kChunk)), kThreads},
@@ -71,6 +94,11 @@ void run_finish(const FinishJob& job, cudaStream_t stream) {
 void run_pack(const PackJob& job, cudaStream_t stream) {
   launch(pack_kernel, {dim3(job.out.width / kChunk, ceil_div(job.outputs, kThreads)), kThreads},
          stream, job);
+}
+
+void run_widen(const WidenJob& job, cudaStream_t stream) {
+  const int64_t chunks = int64_t{job.outputs} * job.out.width / kChunk;
+  launch(widen_kernel, {dim3(ceil_div(chunks, int64_t{kThreads})), kThreads}, stream, job);
 }
 
 void run_embed(const EmbedJob& job, cudaStream_t stream) {

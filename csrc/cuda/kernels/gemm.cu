@@ -1,6 +1,7 @@
 // A pipelined tensor-core product, whose epilogue writes the next operand straight from registers.
 #include "base/arithmetic.h"
 #include "cuda/kernels/activation.h"
+#include "cuda/kernels/codes.h"
 #include "cuda/kernels/runtime.h"
 
 namespace fused_vit::cuda {
@@ -73,25 +74,12 @@ struct Gemm {
     if constexpr (Bits == 8 * sizeof(Element)) {
       load_matrices(b, right + offset<kRightPieces>(position + lane % 8, lane / 8));
     } else if constexpr (Bits == 8) {
-      const uint2 codes =
-          reinterpret_cast<const uint2*>(right + position * kRightPieces * 16)[lane];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint32_t pair = (i < 2 ? codes.x : codes.y) >> i % 2 * 16;
-        b[i] = narrow<Element>(static_cast<int8_t>(pair), static_cast<int8_t>(pair >> 8));
-      }
+      widen_codes(reinterpret_cast<const uint2*>(right + position * kRightPieces * 16)[lane], b);
     } else {
-      const uint32_t codes =
-          reinterpret_cast<const uint32_t*>(right + position * kRightPieces * 16)[lane];
       const int column = blockIdx.x * kColumns + column_at(position + lane / 4);
-      const float2 line = widen(
-          Type::kBfloat16,
-          column < job.out.width ? job.group_scales[int64_t{step} * job.out.width + column] : 0);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        b[i] = narrow<Element>((codes >> 8 * i & 15) * line.x + line.y,
-                               (codes >> (8 * i + 4) & 15) * line.x + line.y);
-      }
+      widen_codes(
+          reinterpret_cast<const uint32_t*>(right + position * kRightPieces * 16)[lane],
+          column < job.out.width ? job.group_scales[int64_t{step} * job.out.width + column] : 0, b);
     }
   }
 

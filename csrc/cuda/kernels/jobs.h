@@ -14,10 +14,14 @@ namespace fused_vit::cuda {
 // Widths of operands and products are padded to this with zeros: whole rotation blocks, whole
 // tiles of the depth, and rows that start on a cache line.
 constexpr int kWidthMultiple = 64;
-// A row that is normalised or rotated waits in shared memory.
-constexpr int kMaxRowWidth = (48 << 10) / sizeof(float);
+// A row that is normalised or rotated waits in the registers of one block.
+constexpr int kMaxRowWidth = 12288;
 
 enum class Type { kFloat32, kFloat16, kBfloat16, kInt8, kInt32 };
+
+constexpr size_t size_of(Type type) {
+  return type == Type::kInt8 ? 1 : type == Type::kFloat16 || type == Type::kBfloat16 ? 2 : 4;
+}
 
 // Row-major [rows][planes][width]. With several planes, each holds the values rounded to bfloat16,
 // but for `low_plane`, which holds what that misses. So one plain product of [low | high | high]
@@ -31,12 +35,7 @@ struct Matrix {
   int low_plane = 1;
 
   __host__ __device__ int stride() const { return planes * width; }
-  size_t bytes(size_t rows) const {
-    return rows * stride() *
-           (type == Type::kInt8                                 ? 1
-            : type == Type::kFloat16 || type == Type::kBfloat16 ? 2
-                                                                : 4);
-  }
+  size_t bytes(size_t rows) const { return rows * stride() * size_of(type); }
 };
 
 // value = activation(sum * row_scales[row] * scale[column] + bias[column]). Each part is optional;
@@ -52,6 +51,9 @@ struct Epilogue {
 struct Product {
   Matrix sums{};  // null data: no product
   Epilogue epilogue{};
+  // Where the depth was split, each part has left float32 sums of `part_rows` rows.
+  static constexpr int kMostParts = 4;
+  int parts = 1, part_rows = 0;
 };
 
 // One pass over `count` rows, from `first`, of each image's `stride`:
@@ -69,6 +71,7 @@ struct RowJob {
   Matrix operand{};
   bool rotates = false;
   float* row_scales = nullptr;  // written for an int8 operand
+  bool overlaps = false;        // as in Grid
 };
 void run_rows(const RowJob& job, cudaStream_t stream);
 
@@ -131,6 +134,16 @@ struct GemmJob {
 };
 void run_gemm(const GemmJob& job, bool large_tiles, cudaStream_t stream);
 
+// out = the codes of a GemmJob's weights as float16, [outputs][depth]
+struct WidenJob {
+  const void* codes;
+  int bits;
+  const uint32_t* group_scales;
+  Matrix out;
+  int outputs;
+};
+void run_widen(const WidenJob& job, cudaStream_t stream);
+
 // Within 32 steps of the depth, so that the 8 codes that one lane feeds to mma lie together.
 constexpr int code_position(int k) { return k / 32 * 32 + k % 8 / 2 * 8 + k % 32 / 8 * 2 + k % 2; }
 
@@ -148,6 +161,9 @@ struct AttentionJob {
 };
 void run_attention(const AttentionJob& job, cudaStream_t stream);  // 16-bit qkv, sm_80 and newer
 void run_attention_fma(const AttentionJob& job, cudaStream_t stream);  // any qkv of one plane
+
+// Keeps the stream busy for about a tenth of a millisecond.
+void run_pause(cudaStream_t stream);
 
 // Adds each span's checksum to its sum. The spans travel as the kernel's arguments, which may have
 // 4 KB, so nothing is allocated and a graph can capture it.

@@ -1,4 +1,4 @@
-// Residual, bias, layer norm and the next product's operand, in one pass with a warp for each row.
+// Residual, bias, layer norm and the next product's operand, in one pass with a block for each row.
 #include <algorithm>
 
 #include "base/arithmetic.h"
@@ -11,24 +11,32 @@ namespace {
 
 constexpr int kStep = kWarp * kChunk;  // columns that a warp takes at once
 
-// A lane's chunks between sweeps over the row: [step][half][lane], which no other lane touches.
-class Stash {
- public:
-  FUSED_VIT_DEVICE explicit Stash(int steps)
-      : memory_(reinterpret_cast<float4*>(shared_memory()) +
-                threadIdx.x / kWarp * steps * 2 * kWarp + threadIdx.x % kWarp) {}
+constexpr int kMostWarps = 16;  // of a row
 
-  FUSED_VIT_DEVICE Chunk get(int step) const {
-    return join_halves(memory_[2 * step * kWarp], memory_[(2 * step + 1) * kWarp]);
-  }
-  FUSED_VIT_DEVICE void put(int step, const Chunk& chunk) const {
-    memory_[2 * step * kWarp] = half_of(chunk, 0);
-    memory_[(2 * step + 1) * kWarp] = half_of(chunk, 1);
-  }
+// Combines a value that each warp's lanes agree on. Each `round` has its own shared memory, so one
+// barrier is enough.
+template <class Combine>
+FUSED_VIT_DEVICE float combine_warps(float value, int round, Combine combine) {
+  if (blockDim.x == kWarp) return value;
+  float* values = reinterpret_cast<float*>(shared_memory()) + round * kMostWarps;
+  if (threadIdx.x % kWarp == 0) values[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  value = values[0];
+#pragma unroll 2
+  for (unsigned warp = 1; warp < blockDim.x / kWarp; ++warp) value = combine(value, values[warp]);
+  return value;
+}
 
- private:
-  float4* memory_;
-};
+enum Round { kMeanRound, kVarianceRound, kPeakRound, kRounds };
+
+FUSED_VIT_DEVICE float sum_row(float value, Round round) {
+  return combine_warps(sum_lanes<kWarp>(value), round, [](float x, float y) { return x + y; });
+}
+
+FUSED_VIT_DEVICE float max_row(float value, Round round) {
+  return combine_warps(max_lanes<kWarp>(value), round,
+                       [](float x, float y) { return fmaxf(x, y); });
+}
 
 // A block of 64 is the chunks of 8 neighbouring lanes.
 FUSED_VIT_DEVICE Chunk rotate(Chunk chunk, int lane) {
@@ -60,75 +68,115 @@ FUSED_VIT_DEVICE void store_int8(const Matrix& matrix, int64_t row, int column, 
       words[0], words[1]};
 }
 
-__global__ void __launch_bounds__(128) rows_kernel(const RowJob job) {
-  const int lane = threadIdx.x % kWarp;
-  const int row = blockIdx.x * (blockDim.x / kWarp) + threadIdx.x / kWarp;
-  if (row >= job.images * job.count) return;
-  const int64_t source = int64_t{row / job.count} * job.stride + job.first + row % job.count;
-  const int steps = (job.width + kStep - 1) / kStep;
-  const Stash stash(steps);
+// A thread's chunks of a row. Values past the row's end are zero.
+template <int Chunks>
+struct Row {
+  static FUSED_VIT_DEVICE int column(int c) { return (c * blockDim.x + threadIdx.x) * kChunk; }
 
-  float sum = 0;
-  for (int step = 0, column = lane * kChunk; step < steps; ++step, column += kStep) {
-    const int count = job.width - column;
-    Chunk chunk{};
-    if (job.in) chunk = load(job.in, source * job.width + column, count);
-    if (job.product.sums.data && count > 0) {
-      const Chunk product = load(job.product, source, column);
+  FUSED_VIT_DEVICE void read(const RowJob& job, int64_t source) {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) chunk[i] += i < count ? product[i] : 0.0f;
+    for (int c = 0; c < Chunks; ++c) {
+      chunks[c] =
+          job.in ? load(job.in, source * job.width + column(c), job.width - column(c)) : Chunk{};
     }
-    if (job.total) store(job.total, source * job.width + column, chunk, count);
-    stash.put(step, chunk);
+    if (!job.product.sums.data) return;
+    constexpr int kPartsAtOnce = Chunks == 1 ? Product::kMostParts - 1 : 1;
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) sum += chunk[i];
+    for (int c = 0; c < Chunks; ++c) {
+      if (column(c) >= job.width) break;
+      const Chunk product = load<kPartsAtOnce>(job.product, source, column(c));
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i)
+        chunks[c][i] += column(c) + i < job.width ? product[i] : 0.0f;
+    }
+  }
+
+  FUSED_VIT_DEVICE void write(float* matrix, int64_t row, int width) const {
+#pragma unroll
+    for (int c = 0; c < Chunks; ++c)
+      store(matrix, row * width + column(c), chunks[c], width - column(c));
   }
 
   // The variance is taken about the mean, since residual streams hold values in the thousands.
-  float mean = 0, factor = 1;
-  if (job.norm_weight) {
-    mean = sum_lanes<kWarp>(sum) / job.width;
-    float squares = 0;
-    for (int step = 0, column = lane * kChunk; step < steps; ++step, column += kStep) {
-      const Chunk chunk = stash.get(step);
+  FUSED_VIT_DEVICE void normalize(const RowJob& job) {
+    float sum = 0, squares = 0;
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i)
-        squares += column + i < job.width ? (chunk[i] - mean) * (chunk[i] - mean) : 0.0f;
+    for (int i = 0; i < Chunks * kChunk; ++i) sum += chunks[i / kChunk][i % kChunk];
+    const float mean = sum_row(sum, kMeanRound) / job.width;
+#pragma unroll
+    for (int i = 0; i < Chunks * kChunk; ++i) {
+      float& value = chunks[i / kChunk][i % kChunk];
+      value = column(i / kChunk) + i % kChunk < job.width ? value - mean : 0.0f;
+      squares += value * value;
     }
-    factor = rsqrtf(sum_lanes<kWarp>(squares) / job.width + job.epsilon);
+    const float factor = rsqrtf(sum_row(squares, kVarianceRound) / job.width + job.epsilon);
+#pragma unroll
+    for (int c = 0; c < Chunks; ++c) {
+      const Chunk weight = load(job.norm_weight, column(c), job.width - column(c)),
+                  bias = load(job.norm_bias, column(c), job.width - column(c));
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) chunks[c][i] = chunks[c][i] * factor * weight[i] + bias[i];
+    }
   }
 
-  const bool quantizes = job.operand.data && job.operand.type == Type::kInt8;
-  float peak = 1e-30f, poison = 0;
-  for (int step = 0, column = lane * kChunk; step < steps; ++step, column += kStep) {
-    const int count = job.width - column;
-    Chunk chunk = stash.get(step);
-    if (job.norm_weight) {
-      const Chunk weight = load(job.norm_weight, column, count),
-                  bias = load(job.norm_bias, column, count);
+  FUSED_VIT_DEVICE void quantize(const RowJob& job, int row) const {
+    float peak = 1e-30f;
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) chunk[i] = (chunk[i] - mean) * factor * weight[i] + bias[i];
+    for (int c = 0; c < Chunks; ++c) {
+      // fmaxf drops NaN, but an infinite scale brings it back. After the rotation, one value shows
+      // its whole block's.
+      if (chunks[c][0] != chunks[c][0]) peak = INFINITY;
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) peak = fmaxf(peak, fabsf(chunks[c][i]));
     }
-    if (job.rotates) chunk = rotate(chunk, lane);
-    if (job.out) store(job.out, int64_t{row} * job.width + column, chunk, count);
-    if (quantizes) {
-      stash.put(step, chunk);
-      poison +=
-          chunk[0] * 0;  // fmaxf drops NaN; after the rotation one value shows its whole block's
+    peak = max_row(peak, kPeakRound);
+    if (threadIdx.x == 0) job.row_scales[row] = peak / 127;
+    const float factor = 127 / peak;
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) peak = fmaxf(peak, fabsf(chunk[i]));
-    } else if (column < job.operand.width) {
-      store(job.operand, row, column, chunk);
+    for (int c = 0; c < Chunks; ++c) {
+      if (column(c) < job.operand.width) store_int8(job.operand, row, column(c), chunks[c], factor);
     }
   }
-  if (!quantizes) return;
 
-  peak = max_lanes<kWarp>(peak);
-  poison = sum_lanes<kWarp>(poison);
-  if (lane == 0) job.row_scales[row] = peak / 127 + poison;
-  for (int step = 0, column = lane * kChunk; column < job.operand.width; ++step, column += kStep) {
-    store_int8(job.operand, row, column, stash.get(step), 127 / peak);
+  Chunk chunks[Chunks];
+};
+
+// The last rows come first: the kernel before has left those in L2, and the next wants the first.
+template <int Chunks>
+__global__ void __launch_bounds__(kMostWarps* kWarp, 2) rows_kernel(const RowJob job) {
+  let_next_kernel_start();  // at once, since this kernel is too short to hide the next one's start
+  // With few rows, no earlier block has brought these from memory.
+  if (const int column = Row<Chunks>::column(0); Chunks == 1 && column < job.width) {
+    if (job.norm_weight) prefetch(job.norm_weight + column), prefetch(job.norm_bias + column);
+    if (const Epilogue& epilogue = job.product.epilogue; epilogue.scale)
+      prefetch(epilogue.scale + column), prefetch(epilogue.bias + column);
   }
+  const unsigned index = job.images * job.count - 1 - blockIdx.x;
+  const int64_t source = int64_t{index / job.count} * job.stride + job.first + index % job.count;
+  wait_for_previous_kernel();
+
+  Row<Chunks> row;
+  row.read(job, source);
+  if (job.total) row.write(job.total, source, job.width);
+  if (job.norm_weight) row.normalize(job);
+  if (job.rotates) {
+#pragma unroll
+    for (int c = 0; c < Chunks; ++c) row.chunks[c] = rotate(row.chunks[c], threadIdx.x % kWarp);
+  }
+  if (job.out) row.write(job.out, index, job.width);
+  if (job.operand.data && job.operand.type == Type::kInt8) return row.quantize(job, index);
+#pragma unroll
+  for (int c = 0; c < Chunks; ++c) {
+    if (row.column(c) < job.operand.width) store(job.operand, index, row.column(c), row.chunks[c]);
+  }
+}
+
+template <int Chunks>
+void launch_rows(const RowJob& job, cudaStream_t stream) {
+  Grid grid{dim3(job.images * job.count), ceil_div(job.width, Chunks * kStep) * kWarp,
+            kRounds * kMostWarps * sizeof(float)};
+  grid.overlaps = job.overlaps;
+  launch(rows_kernel<Chunks>, grid, stream, job);
 }
 
 __global__ void __launch_bounds__(kWarp) mean_kernel(const MeanJob job) {
@@ -162,11 +210,15 @@ __global__ void __launch_bounds__(kWarp) row_function_kernel(const RowFunctionJo
 }  // namespace
 
 void run_rows(const RowJob& job, cudaStream_t stream) {
-  const size_t warp_bytes = round_up(job.width, kStep) * sizeof(float);
-  const int warps = static_cast<int>(std::min<size_t>(4, kDefaultSharedBytes / warp_bytes));
-  launch(rows_kernel,
-         {dim3(ceil_div(job.images * job.count, warps)), warps * kWarp, warps * warp_bytes}, stream,
-         job);
+  // With few rows, latency counts, so each gets as many threads as it can use. With many, more
+  // chunks for each thread make for fewer reductions.
+  constexpr int kFewRows = 1024;
+  static_assert(kMaxRowWidth <= 3 * kMostWarps * kStep);
+  const int steps = ceil_div(job.width, kStep);
+  if (steps == 1 || (job.images * job.count <= kFewRows && steps <= kMostWarps))
+    return launch_rows<1>(job, stream);
+  if (steps % 3 != 0 && steps <= 2 * kMostWarps) return launch_rows<2>(job, stream);
+  launch_rows<3>(job, stream);
 }
 
 void run_mean(const MeanJob& job, cudaStream_t stream) {

@@ -1,5 +1,6 @@
-// The only inline PTX. The tests swap this one header for a software model. All but shared_memory
-// and exp2_fast need sm_80; for older cards they compile to nothing and are never launched.
+// The only inline PTX outside cuda/hopper. The tests swap this one header for a software model.
+// From copy_async on, all need sm_80; for older cards they compile to a trap, and are never
+// launched.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -23,6 +24,23 @@ __device__ __forceinline__ char* shared_memory() {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// For Grid::overlaps. Before sm_90 kernels never overlap, and these do nothing.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void prefetch(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
 // To 2 ulp; 0 for -infinity.

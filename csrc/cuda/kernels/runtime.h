@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <functional>
 #include <memory>
 #include <new>
 #include <vector>
@@ -34,13 +35,22 @@ class OnDevice {
   int device_, before_;
 };
 
-// A model can be collected while another is being captured, which a plain free would spoil.
+// While any thread captures a graph, calls such as a free would spoil it. In this scope they don't.
+class BesideCaptures {
+ public:
+  BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  BesideCaptures(const BesideCaptures&) = delete;
+  ~BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+// A model can be collected while another is being captured.
 struct Free {
   void operator()(void* memory) const {
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
+    const BesideCaptures scope;
     cudaFree(memory);
-    cudaThreadExchangeStreamCaptureMode(&mode);
   }
 };
 
@@ -79,6 +89,25 @@ struct Grid {
   dim3 blocks;
   int threads;
   size_t shared_bytes = 0;
+  // Both need sm_90. A kernel that overlaps may start before the previous one has ended, and calls
+  // wait_for_previous_kernel before it touches anything but weights.
+  int cluster = 1;
+  bool overlaps = false;
+};
+
+// Queues some work on a stream, as often as it is called.
+using Replay = std::function<void(cudaStream_t)>;
+
+// While one is active on a thread, it gets that thread's launches, and nothing runs.
+class Recorder {
+ public:
+  static inline thread_local Recorder* active = nullptr;
+
+  virtual void add(void* kernel, const Grid& grid, const void* job) = 0;
+  virtual void add(const Replay& call) = 0;  // for work that does not go through launch()
+
+ protected:
+  ~Recorder() = default;
 };
 
 template <class Job>
@@ -87,11 +116,24 @@ void launch(void (*kernel)(Job), const Grid& grid, cudaStream_t stream, const Jo
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(grid.shared_bytes)));
   }
+  if (Recorder::active) return Recorder::active->add(reinterpret_cast<void*>(kernel), grid, &job);
   cudaLaunchConfig_t config{};
   config.gridDim = grid.blocks;
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream;
+  cudaLaunchAttribute attributes[2];
+  config.attrs = attributes;
+  if (grid.cluster > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.overlaps) {
+    cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+  }
   check(cudaLaunchKernelEx(&config, kernel, job));
 }
 

@@ -11,6 +11,10 @@ using emulation::commit_copies;
 using emulation::copy_async;
 using emulation::shared_memory;
 
+inline void wait_for_previous_kernel() {}
+inline void let_next_kernel_start() {}
+inline void prefetch(const void*) {}
+
 inline float exp2_fast(float x) { return x < -126 ? 0 : exp2f(x); }
 
 template <int Pending>
