@@ -73,10 +73,15 @@ void DeviceLinear::pack_codes(const Quantized& quantized, const std::vector<int>
   std::vector<uint32_t> group_scales(
       bits_ == 4 ? size_t{1} * quantized.depth / kInt4Group * outputs_ : 0);
   parallel_for(num_threads(), quantized.outputs, [&](int output, int) {
-    const int place = places[output], per_byte = 8 / bits_;
-    for (int k = 0; k < quantized.depth; k += per_byte) {
-      codes[place * row_bytes + (widens() ? code_position(k) : k) / per_byte] =
-          quantized.codes[k / per_byte * stride + output];
+    const int place = places[output];
+    char* const row = &codes[place * row_bytes];
+    for (int k = 0; k < quantized.depth; ++k) {
+      if (bits_ == 8) {
+        row[widens() ? code_position(k) : k] = quantized.codes[k * stride + output];
+      } else {
+        const int code = quantized.codes[k / 2 * stride + output] >> k % 2 * 4 & 15;
+        row[nibble_position(k) / 2] |= static_cast<char>(code << nibble_position(k) % 2 * 4);
+      }
     }
     for (size_t i = 0; i < group_scales.size() / outputs_; ++i)
       group_scales[i * outputs_ + place] = quantized.scales[i * stride + output];

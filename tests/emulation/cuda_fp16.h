@@ -59,3 +59,9 @@ inline __half2 __floats2bfloat162_rn(float x, float y) {
 inline float2 __half22float2(__half2 pair) {
   return {__half::table()[pair.x], __half::table()[pair.y]};
 }
+inline __half2 __hfma2(__half2 a, __half2 b, __half2 c) {
+  const float* value = __half::table();
+  return __floats2half2_rn(fmaf(value[a.x], value[b.x], value[c.x]),
+                           fmaf(value[a.y], value[b.y], value[c.y]));
+}
+inline __half2 __hsub2(__half2 a, __half2 b) { return __hfma2(b, __floats2half2_rn(-1, -1), a); }

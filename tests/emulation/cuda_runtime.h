@@ -56,6 +56,12 @@ inline float __shfl_xor_sync(unsigned, float value, int distance) {
 }
 inline void atomicAdd(unsigned long long* sum, unsigned long long term) { *sum += term; }
 inline void __nanosleep(unsigned) {}
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> (selectors >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return result;
+}
 inline int min(int x, int y) { return x < y ? x : y; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float x, float y) { return x / y; }

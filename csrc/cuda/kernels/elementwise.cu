@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const PackJob job) {
   store(job.out, output, k, chunk);
 }
 
-// A thread takes 8 codes, which in code_position order are a pair from each of four chunks.
+// A thread takes 8 codes, which as they are stored are a pair from each of four chunks.
 __global__ void __launch_bounds__(kThreads) widen_kernel(const WidenJob job) {
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int groups = job.out.width / 32;

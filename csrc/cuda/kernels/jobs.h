@@ -125,7 +125,7 @@ void run_pack(const PackJob& job, cudaStream_t stream);
 // out = epilogue(left * weights^T), for `left` of 16 or 8 bits, on sm_80 and newer.
 struct GemmJob {
   Matrix left;
-  const void* weights;  // [outputs][depth]; codes that are to be widened, in code_position order
+  const void* weights;  // [outputs][depth]; codes that are to be widened, in an order given below
   int bits;             // of a weight
   const uint32_t* group_scales;  // 4 bits: [depth / 32][outputs], as in Quantized
   int rows;
@@ -146,6 +146,12 @@ void run_widen(const WidenJob& job, cudaStream_t stream);
 
 // Within 32 steps of the depth, so that the 8 codes that one lane feeds to mma lie together.
 constexpr int code_position(int k) { return k / 32 * 32 + k % 8 / 2 * 8 + k % 32 / 8 * 2 + k % 2; }
+
+// The same for 4 bits, but with the two codes of each pair in the two halves of their word.
+constexpr int nibble_position(int k) {
+  const int position = code_position(k);
+  return position / 8 * 8 + position % 2 * 4 + position % 8 / 2;
+}
 
 // The head size that attention is compiled for. Q, K and V come padded to it with zeros.
 __host__ __device__ constexpr int padded_head_size(int size) {
