@@ -1,4 +1,10 @@
+import os
+
 import pytest
+
+# The hub's client waits with epoll, which raises for a timeout of more than 24 days.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 0)) > 2_000_000:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "2000000"
 
 
 def pytest_addoption(parser):

@@ -17,6 +17,7 @@ from paddle_fused_vit.bench import measure
 from paddle_fused_vit.bench.case import Case
 from paddle_fused_vit.bench.engines import fused
 from paddle_fused_vit.cli import main
+from paddle_fused_vit.native import core
 
 ARCH = json.dumps({"name": "DeiT_tiny_patch16_224", **SMALL_SIZES})
 
@@ -183,7 +184,8 @@ def test_bench_on_pictures(command):
     ]
     (case,) = json.loads(command("bench", *options).out)["cases"]
     stock, fp32, int8 = case["results"]
-    assert (stock["engine"], stock["speedup"], fp32["error"], int8["precision"]) == ("PaddleClas", 1, 0, "int8")
+    assert (stock["engine"], stock["speedup"], fp32["error"]) == ("PaddleClas", 1, 0)
+    assert int8["precision"] == core.choose("int8")[0]  # weight-only without VNNI
     assert 0.005 < int8["error"] < 0.06 and int8["top1_agreement"] > 0.6
     assert (fp32["top1"], int8["top5"]) == (0.3333, 0.3333)
     assert sum(stage["share"] for stage in case["profile"]["int8"]) == pytest.approx(1)

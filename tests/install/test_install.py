@@ -146,7 +146,7 @@ def test_the_core_built_by_clang(source, tmp_path):
     environment.install(source, "pytest")
     shutil.copytree(source / "tests", tmp_path / "tests")
     shutil.copy(source / "pyproject.toml", tmp_path)
-    environment.run("-m", "pytest", *(f"tests/core/test_{name}.py" for name in ("stages", "scaling", "encoder")))
+    environment.run("-m", "pytest", *(f"tests/core/test_{name}.py" for name in ("layers", "scaling", "encoder")))
 
 
 def test_without_a_compiler_or_paddle(source, tmp_path):

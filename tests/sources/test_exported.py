@@ -176,7 +176,7 @@ def uneven_heads(model):
         (lambda: followed_by(small_vit(), nn.Softmax(0)), "to the output, it does not compute"),
         (lambda: nn.Sequential(nn.Conv2D(3, 4, 3), nn.Flatten()), "op conv2d.*neither overlap nor are padded"),
         (hidden_by_softmax, "to the output, it does not compute"),
-        (lambda: nn.Sequential(Transpose(), pfv.fuse(small_vit())), "op fused_vit_encoder.*images are rearranged"),
+        (lambda: nn.Sequential(Transpose(), pfv.fuse(small_vit())), "op fused_vit_program.*images are rearranged"),
         (lambda: followed_by(small_vit(class_num=1), nn.Flatten(0)), "op add.*output is reshaped"),
     ],
     ids=range(11),
