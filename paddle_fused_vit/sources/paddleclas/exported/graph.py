@@ -196,9 +196,12 @@ def _trace(computing: list[Any], from_images: set[Any], parameters: dict[str, Ar
     return ops
 
 
-def _feed_instead(program: Any, op: Any, array: Array) -> dict[str, Array]:
+def _feed_instead(program: Any, op: Any, array: Array, readers: list[Op]) -> dict[str, Array]:
     """Puts a float32 input in the place of an op."""
     name, result = f"probe_{_kind(op)}", op.result(0)
+    for reader in readers:  # the result is freed with its op
+        if isinstance(reader.input, paddle.pir.Value) and reader.input.is_same(result):
+            reader.input = array
     with paddle.static.program_guard(program):
         stand_in = paddle.static.data(name, array.shape, "float32")
         paddle.pir.set_insertion_point(op)
@@ -277,6 +280,6 @@ def run(path: Path, size: tuple[int, int] | None) -> Run:
             feeds: dict[str, Array] = {}
             for source, op in zip(computing, ops, strict=True):
                 if op.kind == FUSED and op.output is not None:
-                    feeds |= _feed_instead(program, source, op.output)
-            output = _execute(program, scope, feeds | _feed_instead(program, data, images), ops, fetch)
+                    feeds |= _feed_instead(program, source, op.output, ops)
+            output = _execute(program, scope, feeds | _feed_instead(program, data, images, ops), ops, fetch)
     return Run([op for op in ops if not _is_identity(op)], images, output, half)
