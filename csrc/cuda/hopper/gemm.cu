@@ -117,7 +117,7 @@ struct Gemm {
 #pragma unroll
         for (int i = 0; i < kRowTiles; ++i) {
           wgmma<Element>(sums[i], left.at(i * kWarpgroupRows * kStepBytes + k), weights.at(k),
-                         k > 0 || step > 0);
+                         /*adds=*/1);
         }
       }
       commit_products();
@@ -226,8 +226,9 @@ struct Gemm {
         row_scales[i / 2][i % 2] = scaled ? a.job.epilogue.row_scales[row] : 1;
       }
 
+      Sums sums = {};  // if they start undefined, nvcc 12 waits after each wgmma
+      pin(sums);
       if (kConsumers == 2 && unit >= clusters) wait_for_turn(consumer);
-      Sums sums;
       const int last_stage = multiply(sums, ring, a.steps);
       if (kConsumers == 2 && unit + clusters < a.units) end_turn(consumer);
       wait_for_products<0>();
