@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -89,8 +89,10 @@ class Table(MutableMapping[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self.copy(),)
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Frees the packed copy with its weights, not at the next call of an op."""
+        if is_finalizing():  # this module's globals may be gone by then
+            return
         for key, address in self._addresses.items():
             self._unseal(key)
             glue.forget(address)

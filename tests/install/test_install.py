@@ -135,8 +135,10 @@ def test_the_readmes_first_screen_as_typed_in_a_clone(source, tmp_path, version)
     (install, predict, *_), (example,) = code_blocks("README.md", "sh"), code_blocks("README.md", "python")
     script = f'. {tmp_path}/venv/bin/activate\n{install}python -c "$0; print(list(logits.shape))"\n{predict}'
     variables = environment.variables | {"HOME": str(tmp_path), "PIP_QUIET": "1", "PIP_COMPILE": "0"}
-    output = subprocess.check_output(["bash", "-ec", script, example.strip()], cwd=clone, env=variables, text=True)
-    assert "[1, 1000]" in output and " cat" in output
+    command = ["bash", "-ec", script, example.strip()]
+    result = subprocess.run(command, cwd=clone, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    assert "[1, 1000]" in result.stdout and " cat" in result.stdout
 
 
 def test_the_core_built_by_clang(source, tmp_path):
