@@ -65,7 +65,11 @@ bool pairing_pays(int lanes) {
 bool integer_pairing_pays() { return pairing_pays(8); }
 #else
 Isa detect_isa(Isa) { return Isa::kPortable; }
+bool has_avx_vnni() { return false; }
+bool has_avx512_vnni() { return false; }
 bool has_avx512_bf16() { return false; }
+bool pairing_pays(int) { return false; }
+bool integer_pairing_pays() { return false; }
 #endif
 
 size_t l2_cache_bytes() {
