@@ -132,6 +132,8 @@ def _torch_compile(precision: str, case: Case, vit: ViT) -> Running:
     _require("timm", case)
     from timm_model import build_timm
 
+    if precision == "bf16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # it would be ten times slower
+        raise UnavailableError("this processor has no bfloat16")
     torch.set_num_threads(case.threads)
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     model = torch.compile(build_timm(vit).to(dtype), dynamic=False, options={"freezing": True})
