@@ -116,8 +116,7 @@ struct Gemm {
       for (int k = 0; k < kStepBytes; k += kMmaBytes) {
 #pragma unroll
         for (int i = 0; i < kRowTiles; ++i) {
-          wgmma<Element>(sums[i], left.at(i * kWarpgroupRows * kStepBytes + k), weights.at(k),
-                         /*adds=*/1);
+          wgmma<Element>(sums[i], left.at(i * kWarpgroupRows * kStepBytes + k), weights.at(k));
         }
       }
       commit_products();

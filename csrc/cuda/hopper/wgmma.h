@@ -86,22 +86,23 @@ FUSED_VIT_DEVICE void pin(Value (&values)[Count]) {
   }
 // clang-format on
 
-// sums (+)= a * b^T, both in shared memory with the depth along their rows.
+// sums += a * b^T, both in shared memory with the depth along their rows.
 template <class Element, class Sum, int Count>
-FUSED_VIT_DEVICE void wgmma(Sum (&sums)[Count], uint64_t a, uint64_t b, int adds) {
+FUSED_VIT_DEVICE void wgmma(Sum (&sums)[Count], uint64_t a, uint64_t b) {
   static_assert(Count == 48 || Count == 64);
   if constexpr (sizeof(Element) == 1 && Count == 48) {
-    FUSED_VIT_WGMMA("n96k32.s32.s8.s8", 48, "+r", "%49, %50, p", "r"(adds), "l"(a), "l"(b));
+    FUSED_VIT_WGMMA("n96k32.s32.s8.s8", 48, "+r", "%49, %50, p", "n"(1), "l"(a), "l"(b));
   } else if constexpr (sizeof(Element) == 1) {
-    FUSED_VIT_WGMMA("n128k32.s32.s8.s8", 64, "+r", "%65, %66, p", "r"(adds), "l"(a), "l"(b));
+    FUSED_VIT_WGMMA("n128k32.s32.s8.s8", 64, "+r", "%65, %66, p", "n"(1), "l"(a), "l"(b));
   } else if constexpr (Count == 48) {
-    FUSED_VIT_WGMMA_16_BITS(96, 48, "%49, %50, p, 1, 1, 0, 0", "r"(adds), "l"(a), "l"(b))
+    FUSED_VIT_WGMMA_16_BITS(96, 48, "%49, %50, p, 1, 1, 0, 0", "n"(1), "l"(a), "l"(b))
   } else {
-    FUSED_VIT_WGMMA_16_BITS(128, 64, "%65, %66, p, 1, 1, 0, 0", "r"(adds), "l"(a), "l"(b))
+    FUSED_VIT_WGMMA_16_BITS(128, 64, "%65, %66, p, 1, 1, 0, 0", "n"(1), "l"(a), "l"(b))
   }
 }
 
-// The same with `a` in registers, as mma has it. With DepthDown, the depth runs down b's rows.
+// The same with `a` in registers, as mma has it, and = unless it `adds`. With DepthDown, the depth
+// runs down b's rows.
 template <class Element, bool DepthDown, int Count>
 FUSED_VIT_DEVICE void wgmma(float (&sums)[Count], const uint32_t (&a)[4], uint64_t b, int adds) {
 #define FUSED_VIT_INPUTS \
